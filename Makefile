@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+TORCH := torch==2.13.0
+DEVICE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
+
+.PHONY: install demo test lint
+
+install: $(INSTALLED)
+
+# Without a GPU, prefer PyTorch's CPU build: the default one brings gigabytes of CUDA.
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+ifeq ($(DEVICE),cpu)
+	$(BIN)/pip install -q --retries 0 --timeout 10 $(TORCH) \
+		--index-url https://download.pytorch.org/whl/cpu || $(BIN)/pip install -q $(TORCH)
+endif
+	$(BIN)/pip install -q -e ".[$(DEVICE),dev]"
+	touch $@
+
+demo: install
+	$(BIN)/python samples/demo.py
+
+test: install
+	$(BIN)/pytest
+
+# mypy and import-linter cannot follow setuptools' package-dir, so they read an installed copy.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typecheck build/lib
+	$(BIN)/pip install -q --no-deps --no-compile --target build/typecheck .
+	cd build/typecheck && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p oddflow
+	cd build/typecheck && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache

@@ -1,0 +1,1 @@
+"""The detectors, their calibration and the model folder."""

@@ -1,0 +1,1 @@
+"""DisenMamba: the reference network and its kernels."""

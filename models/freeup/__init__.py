@@ -1,0 +1,1 @@
+"""FreeUp: the reference network and its runtimes."""

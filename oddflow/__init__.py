@@ -1,0 +1,1 @@
+"""Anomaly detection for network traffic, learned from normal traffic alone."""

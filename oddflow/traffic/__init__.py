@@ -1,0 +1,1 @@
+"""Bytes to packets to flows. Nothing here touches a file, a socket or a clock."""

@@ -1,0 +1,103 @@
+"""A batch of flow heads: the first packets of each flow, as columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+HEAD_PACKETS = 8
+
+FLOW = np.dtype(
+    [
+        ("flow_id", "<u8"),  # below 2**53, so that JSON readers keep it exact
+        ("start_ns", "<i8"),
+        ("src_ip", "u1", 16),  # the side that opened the flow; IPv4 fills the first 4 bytes
+        ("dest_ip", "u1", 16),
+        ("src_port", "<u2"),  # ICMP: the type
+        ("dest_port", "<u2"),  # ICMP: the code
+        ("window", "<u2"),
+        ("ip_version", "u1"),
+        ("proto", "u1"),
+        ("packets", "u1"),  # in this head, 1 to HEAD_PACKETS
+    ],
+    align=True,
+)
+
+PACKET = np.dtype(
+    [
+        ("time_ns", "<i8"),
+        ("length", "<u4"),  # of the innermost IP packet on the wire
+        ("payload", "<u4"),  # bytes after the transport header, on the wire
+        ("stored", "<u2"),  # bytes kept in Heads.data, from the IP header on
+        ("transport_at", "<u2"),  # offsets from the IP header; either may lie past `stored`
+        ("payload_at", "<u2"),  # equals transport_at when there is no transport header
+        ("from_server", "u1"),
+    ],
+    align=True,
+)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """`flows[i]` owns `packets[i]`, whose unused slots are zero.
+
+    `data` holds the stored bytes of every packet back to back, in the order of `packets`.
+    """
+
+    flows: NDArray[np.void]  # FLOW, (n,)
+    packets: NDArray[np.void]  # PACKET, (n, HEAD_PACKETS)
+    data: NDArray[np.uint8]
+
+    def __len__(self) -> int:
+        return len(self.flows)
+
+    @cached_property
+    def offsets(self) -> NDArray[np.int64]:
+        """Where each flow's bytes start in `data`, then where the last one's end."""
+        offsets = np.zeros(len(self) + 1, np.int64)
+        np.cumsum(self.packets["stored"].sum(axis=1, dtype=np.int64), out=offsets[1:])
+        return offsets
+
+    def take(self, rows: NDArray[np.integer[Any]]) -> Heads:
+        """The flows at these indices, in this order."""
+        data = _gather(self.data, self.offsets[rows], self.offsets[rows + 1])
+        return Heads(self.flows[rows], self.packets[rows], data)
+
+    def slice(self, start: int, stop: int) -> Heads:
+        """Consecutive flows, without a copy."""
+        stop = min(stop, len(self))
+        data = self.data[self.offsets[start] : self.offsets[stop]]
+        return Heads(self.flows[start:stop], self.packets[start:stop], data)
+
+    @staticmethod
+    def empty() -> Heads:
+        return Heads(np.zeros(0, FLOW), np.zeros((0, HEAD_PACKETS), PACKET), np.zeros(0, np.uint8))
+
+    @staticmethod
+    def concat(batches: Sequence[Heads]) -> Heads:
+        if not batches:
+            return Heads.empty()
+        return Heads(
+            np.concatenate([batch.flows for batch in batches], dtype=FLOW),
+            np.concatenate([batch.packets for batch in batches], dtype=PACKET),
+            np.concatenate([batch.data for batch in batches]),
+        )
+
+
+@njit(cache=True, nogil=True)
+def _gather(
+    data: NDArray[np.uint8], starts: NDArray[np.int64], stops: NDArray[np.int64]
+) -> NDArray[np.uint8]:
+    out = np.empty((stops - starts).sum(), np.uint8)
+    at = 0
+    for row in range(len(starts)):
+        for source in range(starts[row], stops[row]):
+            out[at] = data[source]
+            at += 1
+    return out

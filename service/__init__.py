@@ -1,0 +1,1 @@
+"""Capture worker, bus, scoring worker and gateway."""
