@@ -1,1 +1,16 @@
-"""The command line."""
+"""The command line.
+
+Every command module is imported for `--help`, so each imports NumPy, torch and the like inside
+its function.
+"""
+
+from oddflow.cli import flows, frame
+
+# A command takes its name and help from its function.
+COMMANDS: list[frame.Command] = [
+    flows.flows,
+]
+
+
+def main(args: list[str] | None = None) -> None:
+    frame.run(COMMANDS, args)

@@ -1,0 +1,3 @@
+from oddflow.cli import main
+
+main()

@@ -1,0 +1,114 @@
+"""What every command gets: ODDFLOW_* variables, the settings file, and errors in one line."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand, TyperGroup, TyperOption
+
+from oddflow.cli.terminal import note
+from oddflow.errors import OddflowError
+from oddflow.settings import SettingsError, read_settings, setting_key, variable_name
+
+Command = Callable[..., None]
+
+HELP = """Learn what a network's normal traffic looks like, and find the flows that are odd.
+
+Every option is also an ODDFLOW_* variable and a key in the --config file."""
+
+
+def run(commands: Iterable[Command], args: list[str] | None = None) -> None:
+    """Run one command and exit. Typer itself keeps Ctrl-C and a closed pipe quiet."""
+    try:
+        build(commands)(args, prog_name="oddflow")
+    except OddflowError as error:
+        _fail(str(error))
+    except OSError as error:
+        subject = f"{error.filename}: " if error.filename else ""
+        _fail(f"{subject}{error.strerror or error}")
+
+
+def build(commands: Iterable[Command]) -> TyperGroup:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
+    app.callback(help=HELP)(_settings_option)
+    for command in commands:
+        app.command(cls=_Command)(command)
+    group = typer.main.get_group(app)
+    group.context_settings = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    # `--config` is declared once, on the group, and moved to each command.
+    shared, group.params = group.params, []
+    for subcommand in group.commands.values():
+        subcommand.params += shared
+        for key, option in options_of(subcommand).items():
+            option.envvar = variable_name(key)
+            option.show_envvar = False
+    return group
+
+
+def options_of(command: Any) -> dict[str, TyperOption]:
+    """A command's options, by their key in the settings file."""
+    return {
+        setting_key(max(param.opts, key=len)): param
+        for param in command.params
+        if isinstance(param, TyperOption)
+    }
+
+
+class _Command(TyperCommand):
+    """Says where a bad value came from, when it was not typed."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except typer.BadParameter as error:
+            for key, option in options_of(self).items():
+                if option is error.param:
+                    source = ctx.get_parameter_source(option.name).name
+                    places = {"ENVIRONMENT": variable_name(key), "DEFAULT_MAP": f"setting {key}"}
+                    if source in places:
+                        raise SettingsError(f"{places[source]}: {error.message}") from None
+            raise
+
+
+def _apply_settings(context: typer.Context, path: Path | None) -> None:
+    """Make the file's values the defaults, which variables and typed options override."""
+    if path is None:
+        return
+    group = context.find_root().command
+    assert isinstance(group, TyperGroup)
+    known = {key for command in group.commands.values() for key in options_of(command)}
+    settings = read_settings(path, known - {"config"})
+    context.default_map = {}
+    for key, option in options_of(context.command).items():
+        if key not in settings:
+            continue
+        value = settings[key]
+        if isinstance(value, list) and not option.multiple:
+            raise SettingsError(f"{path}: {key} takes one value, not a list")
+        values = value if isinstance(value, list) else [value]
+        if option.type_descriptor.is_path:  # no shell has read these
+            values = [os.path.expanduser(item) for item in values]  # noqa: PTH111
+        context.default_map[option.name] = values if option.multiple else values[0]
+
+
+def _settings_option(
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="A TOML file of settings.",
+            callback=_apply_settings,
+            is_eager=True,
+            expose_value=False,
+        ),
+    ] = None,
+) -> None:
+    """Exists for its signature."""
+
+
+def _fail(message: str) -> None:
+    note(f"oddflow: {message}")
+    sys.exit(1)

@@ -1,0 +1,69 @@
+"""Arguments and options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from oddflow.traffic.options import TrafficOptions
+
+
+class Device(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+Captures = Annotated[
+    list[Path],
+    typer.Argument(
+        metavar="CAPTURE",
+        help="pcap or pcapng files (plain, gzip or zstd), folders of them, "
+        "or - for standard input.",
+    ),
+]
+ModelOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--model",
+        metavar="DIR",
+        help="A folder made by `oddflow train`. Without one, starter weights rank flows "
+        "but raise no alerts.",
+    ),
+]
+DeviceOption = Annotated[
+    Device, typer.Option("--device", case_sensitive=False, help="Where the networks run.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
+FalseAlarmRateOption = Annotated[
+    float | None,
+    typer.Option(
+        "--false-alarm-rate",
+        metavar="R",
+        gt=0,
+        lt=1,
+        help="The share of normal flows that may be flagged.  [default: 0.001]",
+    ),
+]
+TzspPortsOption = Annotated[
+    list[int] | None,
+    typer.Option(
+        "--tzsp-port",
+        metavar="PORT",
+        min=1,
+        max=65535,
+        help="A UDP port that carries TZSP mirror traffic. Repeat it for several.  "
+        "[default: 37008]",
+    ),
+]
+
+
+def traffic_options(tzsp_ports: list[int] | None, **others: Any) -> "TrafficOptions":
+    """The traffic options as typed; `others` are further fields, such as `snap_bytes`."""
+    from oddflow.traffic.options import TrafficOptions
+
+    if tzsp_ports:
+        others["tzsp_ports"] = tuple(tzsp_ports)
+    return TrafficOptions(**others)

@@ -1,0 +1,51 @@
+"""Results as JSON records. The command line, the gateway and the alerts all write these."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from oddflow.models.results import DETECTORS, UNJUDGED, Results
+from oddflow.traffic.records import flow_records
+
+Record = dict[str, Any]
+
+# Later digits are rounding noise, which differs between batch sizes and devices.
+SCORE_DECIMALS = 3
+
+_VERDICTS = {1: True, 0: False, UNJUDGED: None}
+
+
+def result_records(results: Results) -> list[Record]:
+    """One record for each flow, in order. A detector that did not see a flow has None."""
+    records: list[Record] = flow_records(results.flows)
+    rows = zip(
+        records,
+        _rounded(results.score),
+        results.anomalous.tolist(),
+        _rounded(results.scores),
+        strict=True,
+    )
+    for record, score, verdict, scores in rows:
+        record["score"] = score
+        record["anomalous"] = _VERDICTS[verdict]
+        record["scores"] = dict(zip(DETECTORS, scores, strict=False))
+        record["reasons"] = []
+    for row, reasons in results.reasons.items():
+        records[row]["reasons"] = reasons
+    return records
+
+
+def json_lines(records: Iterable[Record]) -> bytes:
+    return b"".join([orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE) for record in records])
+
+
+def _rounded(scores: NDArray[np.float32]) -> list[Any]:
+    values = scores.astype(np.float64).round(SCORE_DECIMALS) + 0.0  # adding 0 turns -0.0 into 0.0
+    missing = np.isnan(values)
+    listed: list[Any] = (np.where(missing, None, values) if missing.any() else values).tolist()  # type: ignore[call-overload]
+    return listed
