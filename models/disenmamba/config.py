@@ -1,0 +1,91 @@
+"""DisenMamba's sizes and variants. Importing this does not import torch."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+BYTE_VALUES = 256
+ABSENT = 256  # The token of a position past the end of a packet or flow.
+HIDDEN = 257  # The token of a position that the network must predict.
+CLASSES = 257  # What a hidden token may be: a byte, or ABSENT.
+TOKENS = 258
+
+VIEWS = ("flow", "packet", "flow reversed", "packet reversed")
+NORM_EPSILON = 1e-5
+COSINE_EPSILON = 1e-8
+SMALLEST_WIDTH = 16  # One SIMD vector, and the smallest side of a tensor-core product.
+
+Objective = Literal["reconstruct", "masked"]
+# The rows of the paper's Table 2, in order.
+Ablation = Literal[
+    "unidirectional",
+    "summation",
+    "no_disentangle",
+    "no_shared",
+    "no_private",
+    "no_disentanglement_loss",
+    "no_low_rank",
+    "no_stop_gradient",
+]
+ABLATIONS: tuple[Ablation, ...] = get_args(Ablation)
+
+
+@dataclass(frozen=True)
+class DisenMambaConfig:
+    """The defaults are the paper's (section 4.1), and standard Mamba's where it is silent."""
+
+    packets: int = 4
+    length: int = 600
+    width: int = 32
+    layers: int = 3
+    state: int = 16
+    expand: int = 2
+    conv: int = 4
+    rank: int = 8
+    feed_forward: int = 128
+    # Pre-normalised residual connections around the scan and the feed-forward network.
+    residual: bool = False
+    # Keep A at -1 to -state, so that every decay is a power of one exponential.
+    fixed_decay: bool = False
+    objective: Objective = "reconstruct"
+    disentangle_weight: float = 1.0
+    ablation: Ablation | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("packets", "length", "layers", "state", "expand", "conv", "rank"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}")
+        sides = {"width": self.width, "width * expand": self.inner}
+        for name, side in (sides | {"feed_forward": self.feed_forward}).items():
+            if side < SMALLEST_WIDTH or side.bit_count() != 1:
+                raise ValueError(
+                    f"{name} must be a power of two from {SMALLEST_WIDTH} up, not {side}"
+                )
+        if self.objective not in get_args(Objective):
+            raise ValueError(f"objective must be one of {get_args(Objective)}: {self.objective!r}")
+        if self.ablation is not None and self.ablation not in ABLATIONS:
+            raise ValueError(f"ablation must be one of {ABLATIONS}: {self.ablation!r}")
+
+    @property
+    def inner(self) -> int:
+        """Channels inside one Mamba block."""
+        return self.width * self.expand
+
+    @property
+    def step_rank(self) -> int:
+        """Rank of the projection to a Mamba block's step sizes (mamba-ssm's dt_rank)."""
+        return math.ceil(self.width / 16)
+
+    @property
+    def views(self) -> int:
+        return 1 if self.ablation == "unidirectional" else len(VIEWS)
+
+    def check_shape(self, *shapes: tuple[int, ...]) -> None:
+        """Refuse a batch that the kernels would read out of bounds."""
+        shape = tuple(shapes[0])
+        if len(shape) != 3 or not 1 <= shape[1] <= self.packets or shape[2] != self.length:
+            raise ValueError(
+                f"expected tokens of shape [batch, 1 to {self.packets}, {self.length}], not {shape}"
+            )
+        if any(tuple(other) != shape for other in shapes):
+            raise ValueError(f"tokens and targets differ in shape: {shapes}")

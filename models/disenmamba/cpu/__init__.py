@@ -1,0 +1,1 @@
+"""DisenMamba's numba kernels. Only `autograd` imports torch."""
