@@ -14,6 +14,8 @@ VIEWS = ("flow", "packet", "flow reversed", "packet reversed")
 NORM_EPSILON = 1e-5
 COSINE_EPSILON = 1e-8
 SMALLEST_WIDTH = 16  # One SIMD vector, and the smallest side of a tensor-core product.
+SMALLEST_STATE = 4  # One 16-byte load on a GPU.
+EMBEDDING_TAPS = 3
 
 Objective = Literal["reconstruct", "masked"]
 # The rows of the paper's Table 2, in order.
@@ -52,15 +54,17 @@ class DisenMambaConfig:
     ablation: Ablation | None = None
 
     def __post_init__(self) -> None:
-        for name in ("packets", "length", "layers", "state", "expand", "conv", "rank"):
+        for name in ("packets", "length", "layers", "expand", "conv", "rank"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}")
-        sides = {"width": self.width, "width * expand": self.inner}
-        for name, side in (sides | {"feed_forward": self.feed_forward}).items():
-            if side < SMALLEST_WIDTH or side.bit_count() != 1:
-                raise ValueError(
-                    f"{name} must be a power of two from {SMALLEST_WIDTH} up, not {side}"
-                )
+        for name, size, least in (
+            ("width", self.width, SMALLEST_WIDTH),
+            ("width * expand", self.inner, SMALLEST_WIDTH),
+            ("feed_forward", self.feed_forward, SMALLEST_WIDTH),
+            ("state", self.state, SMALLEST_STATE),
+        ):
+            if size < least or size.bit_count() != 1:
+                raise ValueError(f"{name} must be a power of two from {least} up, not {size}")
         if self.objective not in get_args(Objective):
             raise ValueError(f"objective must be one of {get_args(Objective)}: {self.objective!r}")
         if self.ablation is not None and self.ablation not in ABLATIONS:
@@ -80,8 +84,10 @@ class DisenMambaConfig:
     def views(self) -> int:
         return 1 if self.ablation == "unidirectional" else len(VIEWS)
 
-    def check_shape(self, *shapes: tuple[int, ...]) -> None:
-        """Refuse a batch that the kernels would read out of bounds."""
+    def check_input(self, objective: Objective, *shapes: tuple[int, ...]) -> None:
+        """Refuse a call meant for the other objective, or a batch of the wrong shape."""
+        if objective != self.objective:
+            raise ValueError(f"this needs the objective {objective!r}, not {self.objective!r}")
         shape = tuple(shapes[0])
         if len(shape) != 3 or not 1 <= shape[1] <= self.packets or shape[2] != self.length:
             raise ValueError(

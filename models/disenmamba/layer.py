@@ -76,11 +76,11 @@ class DisentangledLayer(nn.Module):
         self.widen = nn.Linear(width, config.feed_forward)
         self.narrow = nn.Linear(config.feed_forward, width)
 
-    def forward(self, h: Tensor, backend: str) -> tuple[Tensor, Representations]:
+    def forward(self, h: Tensor, mamba_ssm: bool = False) -> tuple[Tensor, Representations]:
         """[batch, packets, length, width] to the same shape."""
         normal = self.scan_norm(h)
         views = [  # Equation 3.
-            from_view(block(to_view(normal, view), backend), view, h.shape[1])
+            from_view(block(to_view(normal, view), mamba_ssm), view, h.shape[1])
             for view, block in enumerate(self.blocks)
         ]
         parts = self.disentangle(torch.stack(views))

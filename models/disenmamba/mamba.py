@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from oddflow.models.disenmamba.config import DisenMambaConfig
-from oddflow.models.disenmamba.cpu.autograd import Scan
 
 SMALLEST_STEP, LARGEST_STEP = 1e-3, 1e-1
 
@@ -47,13 +46,28 @@ class MambaBlock(nn.Module):
         self.dt_proj.bias = nn.Parameter(torch.expm1(steps).log())
         nn.init.uniform_(self.dt_proj.weight, -(rank**-0.5), rank**-0.5)
 
-    def forward(self, sequence: Tensor, backend: str) -> Tensor:
+    def forward(self, sequence: Tensor, mamba_ssm: bool = False) -> Tensor:
+        if mamba_ssm:
+            return self._on_mamba_ssm(sequence)
         x, gate = self.in_proj(sequence).chunk(2, dim=-1)
         u = functional.silu(self.conv1d(x.mT)[..., : sequence.shape[1]].mT)
         sizes = [self.config.step_rank, self.config.state, self.config.state]
         low_rank_step, b, c = self.x_proj(u).split(sizes, dim=-1)
         step = functional.softplus(self.dt_proj(low_rank_step))
-        scan = Scan.apply if backend == "kernels" and u.is_cpu else selective_scan
-        y = scan(u, step, -self.A_log.exp(), b, c) + self.D * u
+        y = selective_scan(u, step, -self.A_log.exp(), b, c) + self.D * u
         output: Tensor = self.out_proj(y * functional.silu(gate))
+        return output
+
+    def _on_mamba_ssm(self, sequence: Tensor) -> Tensor:
+        """The fused path of mamba-ssm's own block. It needs CUDA and causal-conv1d."""
+        from mamba_ssm.ops.selective_scan_interface import mamba_inner_fn
+
+        # Its kernels want time as the contiguous axis.
+        projected = self.in_proj.weight @ sequence.flatten(0, 1).T
+        output: Tensor = mamba_inner_fn(
+            projected.unflatten(1, sequence.shape[:2]).transpose(0, 1),
+            self.conv1d.weight, self.conv1d.bias, self.x_proj.weight, self.dt_proj.weight,
+            self.out_proj.weight, None, -self.A_log.float().exp(),
+            D=self.D.float(), delta_bias=self.dt_proj.bias.float(), delta_softplus=True,
+        )  # fmt: skip
         return output

@@ -1,6 +1,7 @@
 """DisenMamba in float32 torch. Equation numbers are the paper's."""
 
-from typing import Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +11,24 @@ from oddflow.models.disenmamba.config import (
     BYTE_VALUES,
     CLASSES,
     COSINE_EPSILON,
+    EMBEDDING_TAPS,
     NORM_EPSILON,
     TOKENS,
     DisenMambaConfig,
 )
+from oddflow.models.disenmamba.cpu import autograd as cpu
+from oddflow.models.disenmamba.fold import Ends, fold
 from oddflow.models.disenmamba.layer import DisentangledLayer, Representations
 from oddflow.models.disenmamba.positions import sine_cosine
 
-Backend = Literal["kernels", "reference"]
-EMBEDDING_TAPS = 3
+Backend = Literal["kernels", "reference", "mamba-ssm"]
+
+
+class _Encoded(NamedTuple):
+    h: Tensor  # [batch, tokens, width]
+    # Each layer's mean token of each view, [views, batch, width]. Only training asks for them.
+    embeddings: Callable[[], Sequence[Tensor]]
+    cpu_ends: Ends | None  # The folded head, if the CPU kernels are to run it.
 
 
 class DisenMamba(nn.Module):
@@ -26,6 +36,9 @@ class DisenMamba(nn.Module):
 
     `loss` and `score` belong to the objective "reconstruct"; `logits`, `masked_loss` and
     `surprise` to "masked".
+
+    The back end "kernels" runs numba on a CPU and Triton on a GPU. "reference" is plain torch, and
+    "mamba-ssm" is the reference with its Mamba blocks on that package.
     """
 
     def __init__(self, config: DisenMambaConfig, backend: Backend = "kernels") -> None:
@@ -48,7 +61,6 @@ class DisenMamba(nn.Module):
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Equation 2: [batch, packets, length, width]."""
-        self.config.check_shape(tokens.shape)
         if self.config.objective == "reconstruct":
             data: Tensor = self.embedding(_magnitudes(tokens)[:, None]).mT
             data = data.unflatten(1, tokens.shape[1:])
@@ -56,61 +68,98 @@ class DisenMamba(nn.Module):
             data = self.embedding(tokens.int())
         return data + self.position[: tokens.shape[1]]
 
-    def encode(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """The last layer's output, and the weighted disentanglement loss (equation 7)."""
-        h = self.embed(tokens)
-        losses = []
-        for layer in self.layers:
-            assert isinstance(layer, DisentangledLayer)
-            h, parts = layer(h, self.backend)
-            losses.append(layer.disentanglement_loss(parts.views.mean((2, 3))))
-        return h, self.config.disentangle_weight * torch.stack(losses).mean()
-
     def representations(self, tokens: Tensor) -> list[Representations]:
-        """Each layer's views, branches and fusion, for an analysis such as CKA."""
-        h = self.embed(tokens)
-        layers = []
-        for layer in self.layers:
-            h, parts = layer(h, self.backend)
-            layers.append(parts)
-        return layers
+        """Each layer's views, branches and fusion, for an analysis such as CKA.
+
+        The kernels never form these, so this runs the reference, or mamba-ssm if that is chosen.
+        """
+        self.config.check_input(self.config.objective, tokens.shape)
+        return self._run_layers(tokens)[1]
 
     def loss(self, tokens: Tensor) -> Tensor:
         """Equations 10 and 11."""
-        h, disentanglement = self.encode(tokens)
-        return self._cosine_distance(tokens, h).sum() + disentanglement
+        self.config.check_input("reconstruct", tokens.shape)
+        encoded = self._encode(tokens)
+        return self._cosine_distance(tokens, encoded.h).sum() + self._disentanglement(encoded)
 
     def score(self, tokens: Tensor) -> Tensor:
         """Equation 12: [batch]."""
-        return self._cosine_distance(tokens, self.encode(tokens)[0])
+        self.config.check_input("reconstruct", tokens.shape)
+        return self._cosine_distance(tokens, self._encode(tokens).h)
 
     def logits(self, shown: Tensor) -> Tensor:
         """[batch, packets, length, CLASSES]."""
-        return self._classify(self.encode(shown)[0])
+        self.config.check_input("masked", shown.shape)
+        return torch.unflatten(self._classify(self._encode(shown).h), 1, shown.shape[1:])
 
     def masked_loss(self, shown: Tensor, targets: Tensor) -> Tensor:
         """Mean cross-entropy where targets >= 0, plus the disentanglement loss over the batch size.
 
         That is equation 11 divided by the batch size, as equation 10 is a sum over flows.
         """
-        self.config.check_shape(shown.shape, targets.shape)
-        h, disentanglement = self.encode(shown)
-        asked = targets >= 0
-        logits = self._classify(h[asked])
-        total = functional.cross_entropy(logits, targets[asked].long(), reduction="sum")
-        return total / asked.sum().clamp_min(1) + disentanglement / len(shown)
+        self.config.check_input("masked", shown.shape, targets.shape)
+        encoded = self._encode(shown)
+        if encoded.cpu_ends is not None:
+            total = cpu.surprise(encoded.cpu_ends, encoded.h, targets)[0].sum()
+        else:
+            # On a GPU, picking out the targets would stall the host and rule out CUDA graphs.
+            logits, wanted = self._classify(encoded.h).flatten(0, 1), targets.flatten().long()
+            total = functional.cross_entropy(
+                logits, wanted.clamp_min(-1), ignore_index=-1, reduction="none"
+            ).sum()
+        return total / (targets >= 0).sum().clamp_min(1) + self._disentanglement(encoded) / len(
+            shown
+        )
 
     def surprise(self, shown: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's negative log-likelihood, and the prediction's entropy, in nats.
 
-        Both are [batch, packets, length], and 0 where targets < 0.
+        Both are [batch, packets, length], and 0 where targets < 0. The entropy has no gradient.
         """
-        self.config.check_shape(shown.shape, targets.shape)
-        asked = targets >= 0
-        log_p = self._classify(self.encode(shown)[0][asked]).log_softmax(-1)
-        nll, entropy = log_p.new_zeros(2, *targets.shape)
-        nll = nll.masked_scatter(asked, -log_p.gather(1, targets[asked].long()[:, None]))
-        return nll, entropy.masked_scatter(asked, -(log_p.exp() * log_p).sum(-1))
+        self.config.check_input("masked", shown.shape, targets.shape)
+        encoded = self._encode(shown)
+        if encoded.cpu_ends is not None:
+            return cpu.surprise(encoded.cpu_ends, encoded.h, targets)
+        log_p = self._classify(encoded.h).unflatten(1, shown.shape[1:]).log_softmax(-1)
+        nll = -log_p.gather(-1, targets.clamp_min(0).long()[..., None])[..., 0]
+        entropy = -(log_p.exp() * log_p).sum(-1).detach()
+        return nll.where(targets >= 0, 0), entropy.where(targets >= 0, 0)
+
+    def _run_layers(self, tokens: Tensor) -> tuple[Tensor, list[Representations]]:
+        h, layers = self.embed(tokens), []
+        for layer in self.layers:
+            h, parts = layer(h, self.backend == "mamba-ssm")
+            layers.append(parts)
+        return h, layers
+
+    def _encode(self, tokens: Tensor) -> _Encoded:
+        if self.backend != "kernels":
+            h, layers = self._run_layers(tokens)
+            return _Encoded(
+                h.flatten(1, 2), lambda: [parts.views.mean((2, 3)) for parts in layers], None
+            )
+
+        weights = dict(self.named_parameters()) | {"position": self.position}
+        folded = fold(weights, self.config, torch, Tensor.detach)
+        if tokens.is_cpu:
+            h, sums = cpu.encode(self.config, folded, tokens)
+        else:
+            from oddflow.models.disenmamba.gpu import autograd as gpu
+
+            h, sums = gpu.encode(self.config, folded, self.embed(tokens))
+        means = sums.transpose(0, 1).unflatten(0, (self.config.layers, -1)) / h.shape[1]
+        return _Encoded(
+            h,
+            lambda: (means @ folded.view_projection).unbind(),
+            folded.ends if tokens.is_cpu else None,
+        )
+
+    def _disentanglement(self, encoded: _Encoded) -> Tensor:
+        """Equation 7."""
+        layers = cast(Iterable[DisentangledLayer], self.layers)
+        pairs = zip(layers, encoded.embeddings(), strict=True)
+        losses = [layer.disentanglement_loss(embeddings) for layer, embeddings in pairs]
+        return self.config.disentangle_weight * torch.stack(losses).mean()
 
     def _classify(self, h: Tensor) -> Tensor:
         logits: Tensor = self.head(self.head_norm(h))

@@ -1,106 +1,113 @@
-"""The selective scan on whole sequences, forward and backward."""
+"""The selective scan over one chunk of one view, forward and backward.
+
+Each token's `selection` holds B, then C, then the low-rank step. With fixed decay, A is -1, -2,
+..., so the decays are successive powers of one exponential.
+"""
 
 import numpy as np
 
+from oddflow.models.disenmamba.cpu.dense import clear
+from oddflow.models.disenmamba.cpu.memory import BlockGradients, BlockWork
 from oddflow.models.disenmamba.cpu.simd import (
     LANES,
     LOG2_E,
-    Floats,
     accumulate,
     exp2,
-    kernel,
     load,
+    maximum,
     repeat,
+    routine,
+    sigmoid,
+    softplus,
     spread,
     store,
-    total,
+    totals,
 )
+from oddflow.models.disenmamba.fold import Blocks
+
+# Powers of a fixed decay stop here, since subnormal numbers are slow on some processors.
+SMALLEST_DECAY = 2.0**-60
 
 
-@kernel
-def _states(u: Floats, step: Floats, a: Floats, b: Floats, states: Floats) -> None:
-    size, channels = a.shape
-    states[:size] = 0
-    for t in range(len(u)):
-        for e in range(0, channels, LANES):
-            dt = load(step, t, e)
-            drive = dt * load(u, t, e)
-            for n in range(size):
-                decay = exp2(dt * LOG2_E * load(a, n, e))
-                h = decay * load(states, t * size + n, e) + drive * repeat(b, t, n)
-                store(states, (t + 1) * size + n, e, h)
+@routine
+def scan(block: Blocks, work: BlockWork, count: int, fixed: bool, keep: np.bool_) -> None:
+    """Fill work.y from the state in the first rows of work.states.
 
+    With `keep`, every token's state and decay stay for the backward pass. Without, the state is
+    updated in place.
+    """
+    size, inner = block.rates.shape
+    selection, states = work.selection, work.states
+    for t in range(count):
+        for e in range(0, inner, LANES):
+            raw = load(block.step_bias, 0, e)
+            for r in range(len(block.step)):
+                raw += repeat(selection, t, 2 * size + r) * load(block.step, r, e)
+            store(work.raw_step, t, e, raw)
+            store(work.step, t, e, softplus(raw))
 
-@kernel
-def scan_forward(u: Floats, step: Floats, a: Floats, b: Floats, c: Floats, y: Floats) -> None:
-    size, channels = a.shape
-    states = np.empty((size, channels), np.float32)
-    for i in range(len(u)):
-        states[:] = 0
-        ui, si, bi, ci, yi = u[i], step[i], b[i], c[i], y[i]
-        for t in range(len(ui)):
-            for e in range(0, channels, LANES):
-                dt = load(si, t, e)
-                drive = dt * load(ui, t, e)
-                out = spread(0.0)
+    stride = size if keep else 0
+    for t in range(count):
+        before = t * stride
+        for e in range(0, inner, LANES):
+            step, u = load(work.step, t, e), load(work.u, t, e)
+            drive, exponent = step * u, step * LOG2_E
+            y = u * load(block.skip, 0, e)
+            if fixed:
+                decay = first = exp2(0.0 - exponent)
                 for n in range(size):
-                    decay = exp2(dt * LOG2_E * load(a, n, e))
-                    h = decay * load(states, n, e) + drive * repeat(bi, t, n)
-                    store(states, n, e, h)
-                    out += h * repeat(ci, t, n)
-                store(yi, t, e, out)
+                    h = decay * load(states, before + n, e) + drive * repeat(selection, t, n)
+                    store(states, before + stride + n, e, h)
+                    y += h * repeat(selection, t, size + n)
+                    decay = maximum(decay * first, SMALLEST_DECAY)
+                store(work.decays, t, e, first)
+            else:
+                for n in range(size):
+                    decay = exp2(exponent * load(block.rates, n, e))
+                    h = decay * load(states, before + n, e) + drive * repeat(selection, t, n)
+                    store(states, before + stride + n, e, h)
+                    y += h * repeat(selection, t, size + n)
+                    store(work.decays, before + n, e, decay)
+            store(work.y, t, e, y)
 
 
-@kernel
+@routine
 def scan_backward(
-    u: Floats,
-    step: Floats,
-    a: Floats,
-    b: Floats,
-    c: Floats,
-    dy: Floats,
-    du: Floats,
-    dstep: Floats,
-    da: Floats,
-    db: Floats,
-    dc: Floats,
+    block: Blocks, d_block: Blocks, work: BlockWork, d: BlockGradients, count: int, fixed: bool
 ) -> None:
-    size, channels = a.shape
-    states = np.empty(((u.shape[1] + 1) * size, channels), np.float32)
-    carried = np.empty((size, channels), np.float32)
-    sums = np.empty((2 * size, LANES), np.float32)
-    for i in range(len(u)):
-        ui, si, bi, ci, dyi, dui, dsi, dai = (
-            u[i],
-            step[i],
-            b[i],
-            c[i],
-            dy[i],
-            du[i],
-            dstep[i],
-            da[i],
-        )
-        _states(ui, si, a, bi, states)
-        carried[:] = 0
-        dai[:] = 0
-        for t in range(len(ui) - 1, -1, -1):
-            for n in range(2 * size):
-                store(sums, n, 0, spread(0.0))
-            for e in range(0, channels, LANES):
-                dt, x, g = load(si, t, e), load(ui, t, e), load(dyi, t, e)
-                ddrive, ddt = spread(0.0), spread(0.0)
-                for n in range(size):
-                    dh = load(carried, n, e) + g * repeat(ci, t, n)
-                    accumulate(sums, n, 0, dh * (dt * x))
-                    accumulate(sums, size + n, 0, g * load(states, (t + 1) * size + n, e))
-                    ddrive += dh * repeat(bi, t, n)
-                    dh *= exp2(dt * LOG2_E * load(a, n, e))
-                    store(carried, n, e, dh)
-                    dexponent = dh * load(states, t * size + n, e)
-                    ddt += dexponent * load(a, n, e)
-                    accumulate(dai, n, e, dexponent * dt)
-                store(dui, t, e, ddrive * dt)
-                store(dsi, t, e, ddt + ddrive * x)
+    """From d.y and d.state, fill d.u and d.selection, and move d.state to the chunk's start."""
+    size, inner = block.rates.shape
+    selection, states, lanes = work.selection, work.states, d.lanes
+    for t in range(count - 1, -1, -1):
+        before = t * size
+        clear(lanes)
+        for e in range(0, inner, LANES):
+            step, u, d_y = load(work.step, t, e), load(work.u, t, e), load(d.y, t, e)
+            drive = step * u
+            d_drive, d_step = spread(0.0), spread(0.0)
+            decay = first = load(work.decays, t, e)
             for n in range(size):
-                db[i, t, n] = total(load(sums, n, 0))
-                dc[i, t, n] = total(load(sums, size + n, 0))
+                d_h = load(d.state, n, e) + d_y * repeat(selection, t, size + n)
+                accumulate(lanes, n, 0, d_h * drive)
+                accumulate(lanes, size + n, 0, d_y * load(states, before + size + n, e))
+                d_drive += d_h * repeat(selection, t, n)
+                if fixed:
+                    d_h *= decay
+                    decay = maximum(decay * first, SMALLEST_DECAY)
+                else:
+                    d_h *= load(work.decays, before + n, e)
+                store(d.state, n, e, d_h)
+                d_exponent = d_h * load(states, before + n, e)
+                d_step += d_exponent * load(block.rates, n, e)
+                if not fixed:
+                    accumulate(d_block.rates, n, e, d_exponent * step)
+            store(d.u, t, e, d_drive * step + d_y * load(block.skip, 0, e))
+            accumulate(d_block.skip, 0, e, d_y * u)
+
+            d_raw = (d_step + d_drive * u) * sigmoid(load(work.raw_step, t, e))
+            accumulate(d_block.step_bias, 0, e, d_raw)
+            for r in range(len(block.step)):
+                accumulate(d_block.step, r, e, d_raw * repeat(selection, t, 2 * size + r))
+                accumulate(lanes, 2 * size + r, 0, d_raw * load(block.step, r, e))
+        for column in range(0, len(lanes), LANES):
+            store(d.selection, t, column, totals(lanes, column, 0))

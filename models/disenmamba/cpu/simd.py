@@ -25,13 +25,18 @@ LANES = 16
 LOG2_E = math.log2(math.e)
 LN_2 = math.log(2)
 
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTEGERS = ir.VectorType(ir.IntType(32), LANES)
 _MANTISSA_BITS = 23
 # Adding this leaves a float's nearest integer in the low bits of the sum.
 _ROUNDER = 1.5 * 2**_MANTISSA_BITS
 
-kernel = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+# Kernels allocate nothing, so they do without numba's reference counts, whose atomic updates on
+# shared weights would make threads fight for cache lines.
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+kernel = njit(cache=True, nogil=True, **_OPTIONS)
+# For functions that only kernels call. Without a Python wrapper they compile far faster.
+routine = njit(no_cpython_wrapper=True, **_OPTIONS)
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -45,18 +50,18 @@ _VECTOR = _VectorType()
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _FLOATS)
+        super().__init__(manager, numba_type, FLOATS)
 
 
 def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(_INTEGERS, lanes))
 
 
-def _widen(context: Any, builder: Any, numba_type: Any, value: Any) -> Any:
+def widen(context: Any, builder: Any, numba_type: Any, value: Any) -> Any:
     if numba_type == _VECTOR:
         return value
     scalar = context.cast(builder, value, numba_type, types.float32)
-    first = builder.insert_element(_FLOATS(ir.Undefined), scalar, ir.IntType(32)(0))
+    first = builder.insert_element(FLOATS(ir.Undefined), scalar, ir.IntType(32)(0))
     return _shuffle(builder, first, first, [0] * LANES)
 
 
@@ -65,7 +70,7 @@ def _lanewise(build: Callable[..., Any]) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pairs = zip(signature.args, values, strict=True)
-        return build(builder, *(_widen(context, builder, *pair) for pair in pairs))
+        return build(builder, *(widen(context, builder, *pair) for pair in pairs))
 
     by_arity = (
         lambda _, a: (_VECTOR(a), generate),
@@ -88,7 +93,7 @@ _define("fdiv", operator.truediv)
 
 
 def _all(value: float) -> Any:
-    return _FLOATS([float(np.float32(value))] * LANES)
+    return FLOATS([float(np.float32(value))] * LANES)
 
 
 def _at_least(builder: Any, value: Any, floor: Any) -> Any:
@@ -115,13 +120,13 @@ def _exp2(builder: Any, x: Any) -> Any:
     power = _polynomial(builder, fraction, EXP2)
     shift = _INTEGERS([_MANTISSA_BITS] * LANES)
     exponent = builder.shl(builder.bitcast(rounded, _INTEGERS), shift)
-    return builder.bitcast(builder.add(builder.bitcast(power, _INTEGERS), exponent), _FLOATS)
+    return builder.bitcast(builder.add(builder.bitcast(power, _INTEGERS), exponent), FLOATS)
 
 
 def _exp_of_minus_size(builder: Any, x: Any) -> Any:
     """exp(-|x|), which never overflows."""
     size = builder.and_(builder.bitcast(x, _INTEGERS), _INTEGERS([2**31 - 1] * LANES))
-    return _exp2(builder, builder.fmul(builder.bitcast(size, _FLOATS), _all(-LOG2_E)))
+    return _exp2(builder, builder.fmul(builder.bitcast(size, FLOATS), _all(-LOG2_E)))
 
 
 def _if_positive(builder: Any, test: Any, then: Any, otherwise: Any) -> Any:
@@ -184,8 +189,8 @@ def _address(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
     return builder.gep(builder.bitcast(start, ir.FloatType().as_pointer()), [column])
 
 
-def _vector_address(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
-    return builder.bitcast(_address(context, builder, kinds, values), _FLOATS.as_pointer())
+def vector_address(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+    return builder.bitcast(_address(context, builder, kinds, values), FLOATS.as_pointer())
 
 
 @intrinsic
@@ -193,7 +198,7 @@ def load(_: Any, array: Any, row: Any, column: Any) -> Any:
     """array[row, column : column + LANES]."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_vector_address(context, builder, signature.args, values), align=4)
+        return builder.load(vector_address(context, builder, signature.args, values), align=4)
 
     return _VECTOR(array, row, column), generate
 
@@ -204,7 +209,7 @@ def repeat(_: Any, array: Any, row: Any, column: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         scalar = builder.load(_address(context, builder, signature.args, values))
-        return _widen(context, builder, types.float32, scalar)
+        return widen(context, builder, types.float32, scalar)
 
     return _VECTOR(array, row, column), generate
 
@@ -214,7 +219,7 @@ def store(_: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
     """array[row, column : column + LANES] = vector."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[3], _vector_address(context, builder, signature.args, values), align=4)
+        builder.store(values[3], vector_address(context, builder, signature.args, values), align=4)
 
     return types.none(array, row, column, vector), generate
 
@@ -224,8 +229,30 @@ def accumulate(_: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
     """array[row, column : column + LANES] += vector."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = _vector_address(context, builder, signature.args, values)
+        address = vector_address(context, builder, signature.args, values)
         result = builder.fadd(builder.load(address, align=4), values[3], flags=("contract",))
         builder.store(result, address, align=4)
 
     return types.none(array, row, column, vector), generate
+
+
+@intrinsic
+def totals(_: Any, array: Any, row: Any, column: Any) -> Any:
+    """The sums of LANES vectors, from array[row, column] downwards, as one vector."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vectors = []
+        for offset in range(LANES):
+            at = (values[0], builder.add(values[1], values[1].type(offset)), values[2])
+            vectors.append(
+                builder.load(vector_address(context, builder, signature.args, at), align=4)
+            )
+        evens, odds = (list(range(first, 2 * LANES, 2)) for first in (0, 1))
+        while len(vectors) > 1:
+            vectors = [
+                builder.fadd(_shuffle(builder, a, b, evens), _shuffle(builder, a, b, odds))
+                for a, b in zip(vectors[::2], vectors[1::2], strict=True)
+            ]
+        return vectors[0]
+
+    return _VECTOR(array, row, column), generate

@@ -6,17 +6,25 @@ numba's own default thread pool aborts the process when two threads enter it at 
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
 
-_POOL = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="disenmamba")
+Result = TypeVar("Result")
 
 
-def in_parts(work: Callable[[int, int], object], count: int, threads: int) -> None:
-    """Call `work(start, stop)` on up to `threads` even parts of range(count), all at once."""
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, because a forked child inherits a pool without its threads."""
+    return ThreadPoolExecutor(usable_cores(), thread_name_prefix="disenmamba")
+
+
+def in_parts(work: Callable[[slice], Result], count: int, threads: int) -> list[Result]:
+    """Call `work` on up to `threads` even slices of range(count), all at once."""
     parts = max(1, min(threads, count))
-    edges = [count * part // parts for part in range(parts + 1)]
-    others = [_POOL.submit(work, edges[part], edges[part + 1]) for part in range(1, parts)]
-    try:
-        work(edges[0], edges[1])
-    finally:
-        for other in others:
-            other.result()
+    first, *rest = (slice(count * i // parts, count * (i + 1) // parts) for i in range(parts))
+    others = [_pool(os.getpid()).submit(work, part) for part in rest]
+    return [work(first), *(other.result() for other in others)]
