@@ -47,6 +47,14 @@ def read_settings(path: Path, known: Collection[str]) -> dict[str, Setting]:
     return settings
 
 
+def clean_token(token: str | None) -> str | None:
+    """Secrets from files often end in a newline. No message here may quote the token."""
+    token = (token or "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise SettingsError("the token must be printable ASCII")
+    return token or None
+
+
 def _text(value: object) -> str:
     return str(value).strip()
 

@@ -4,11 +4,15 @@ Every command module is imported for `--help`, so each imports NumPy, torch and 
 its function.
 """
 
-from oddflow.cli import flows, frame
+from oddflow.cli import flows, frame, service
 
 # A command takes its name and help from its function.
 COMMANDS: list[frame.Command] = [
     flows.flows,
+    service.serve,
+    service.gateway,
+    service.worker,
+    service.capture,
 ]
 
 

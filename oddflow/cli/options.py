@@ -47,6 +47,15 @@ FalseAlarmRateOption = Annotated[
         help="The share of normal flows that may be flagged.  [default: 0.001]",
     ),
 ]
+TokenOption = Annotated[
+    str | None,
+    typer.Option(
+        "--token",
+        metavar="TOKEN",
+        show_default=False,
+        help="The service's bearer token. Prefer ODDFLOW_TOKEN, which `ps` does not show.",
+    ),
+]
 TzspPortsOption = Annotated[
     list[int] | None,
     typer.Option(

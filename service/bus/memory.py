@@ -1,0 +1,155 @@
+"""The bus of a service that runs in one process."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from oddflow.service.bus import (
+    ALERTING_LANES,
+    INBOX_SECONDS,
+    LEASE_SECONDS,
+    QUEUE_LIMIT,
+    SET_ASIDE_LIMIT,
+    Delivery,
+    Message,
+    OverloadError,
+    Queue,
+)
+
+
+@dataclass
+class _Queue:
+    unfinished: dict[str, Delivery] = field(default_factory=dict)
+    untaken: deque[str] = field(default_factory=deque)
+    lease_ends: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class _Inbox:
+    replies: list[bytes] = field(default_factory=list)
+    expires: float = 0
+
+
+class MemoryBus:
+    def __init__(self, lease: float = LEASE_SECONDS, limit: int = QUEUE_LIMIT) -> None:
+        self.lease = lease
+        self._limit = limit
+        self._changed = threading.Condition()
+        self._entries = itertools.count()
+        self._queues = {queue: _Queue() for queue in Queue}
+        self._inboxes: dict[str, _Inbox] = {}
+        self._members: dict[str, tuple[bytes, float]] = {}
+        self._settings: dict[str, bytes] = {}
+
+    def put(self, queue: Queue, message: Message) -> str:
+        with self._changed:
+            depths = self.depths()
+            findings = depths[Queue.FINDINGS] if queue in ALERTING_LANES else 0
+            if max(depths[queue], findings) >= self._limit:
+                raise OverloadError("the bus is full")
+            return self._append(queue, message)
+
+    def holds(self, queue: Queue, entry: str) -> bool:
+        with self._changed:
+            return entry in self._queues[queue].unfinished
+
+    def depths(self) -> dict[Queue, int]:
+        with self._changed:
+            return {queue: len(state.unfinished) for queue, state in self._queues.items()}
+
+    def take(self, queues: Sequence[Queue], count: int = 1, wait: float = 0) -> list[Delivery]:
+        states = [self._queues[queue] for queue in queues]
+        with self._changed:
+            self._changed.wait_for(lambda: any(state.untaken for state in states), wait)
+            return [
+                self._lend(state, state.untaken.popleft())
+                for state in states
+                for _ in range(min(count, len(state.untaken)))
+            ]
+
+    def reclaim(self, queues: Sequence[Queue]) -> Delivery | None:
+        with self._changed:
+            for queue in queues:
+                state = self._queues[queue]
+                for entry, end in state.lease_ends.items():
+                    if end <= time.monotonic():
+                        return self._lend(state, entry)
+            return None
+
+    def renew(self, deliveries: Sequence[Delivery]) -> None:
+        for delivery in deliveries:
+            self._end_lease_in(delivery, self.lease)
+
+    def release(self, delivery: Delivery) -> None:
+        self._end_lease_in(delivery, 0)
+
+    def finish(
+        self, delivery: Delivery, reply: bytes = b"", forward: tuple[Queue, bytes] | None = None
+    ) -> bool:
+        state = self._queues[delivery.queue]
+        with self._changed:
+            if state.lease_ends.pop(delivery.entry, None) is None:
+                return False
+            del state.unfinished[delivery.entry]
+            if reply:
+                self._reply(delivery.message.inbox, reply)
+            if forward:
+                self._append(forward[0], Message(delivery.message.ticket, "", forward[1]))
+            return True
+
+    def replies(self, inbox: str, wait: float = 0) -> list[bytes]:
+        with self._changed:
+            self._changed.wait_for(lambda: inbox in self._inboxes, wait)
+            return self._inboxes.pop(inbox, _Inbox()).replies
+
+    def announce(self, name: str, status: bytes | None) -> None:
+        with self._changed:
+            if status is None:
+                self._members.pop(name, None)
+            else:
+                self._members[name] = status, time.monotonic() + self.lease
+
+    def members(self) -> list[bytes]:
+        with self._changed:
+            return [status for status, end in self._members.values() if end > time.monotonic()]
+
+    def setting(self, name: str) -> bytes | None:
+        return self._settings.get(name)
+
+    def set_setting(self, name: str, value: bytes) -> None:
+        self._settings[name] = value
+
+    def _append(self, queue: Queue, message: Message) -> str:
+        state = self._queues[queue]
+        entry = str(next(self._entries))
+        state.unfinished[entry] = Delivery(queue, entry, message, attempt=0)
+        state.untaken.append(entry)
+        if queue is Queue.SET_ASIDE and len(state.untaken) > SET_ASIDE_LIMIT:
+            del state.unfinished[state.untaken.popleft()]
+        self._changed.notify_all()
+        return entry
+
+    def _lend(self, state: _Queue, entry: str) -> Delivery:
+        before = state.unfinished[entry]
+        state.unfinished[entry] = replace(before, attempt=before.attempt + 1)
+        state.lease_ends[entry] = time.monotonic() + self.lease
+        return state.unfinished[entry]
+
+    def _end_lease_in(self, delivery: Delivery, seconds: float) -> None:
+        lease_ends = self._queues[delivery.queue].lease_ends
+        with self._changed:
+            if delivery.entry in lease_ends:
+                lease_ends[delivery.entry] = time.monotonic() + seconds
+
+    def _reply(self, name: str, reply: bytes) -> None:
+        now = time.monotonic()
+        self._inboxes = {key: box for key, box in self._inboxes.items() if box.expires > now}
+        inbox = self._inboxes.setdefault(name, _Inbox())
+        inbox.replies.append(reply)
+        inbox.expires = now + INBOX_SECONDS
+        self._changed.notify_all()

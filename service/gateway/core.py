@@ -1,0 +1,131 @@
+"""The gateway without its routes: admission, requests in threads, and background work."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from oddflow.service.alerts import Alerts
+from oddflow.service.bus import Bus, OverloadError, Queue, UnavailableError
+from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.fleet import Fleet
+from oddflow.service.gateway.jobs import Backend, Capture, Job
+from oddflow.service.gateway.streams import Chunk, Streams
+from oddflow.service.limits import Limits
+from oddflow.service.loops import persist, repeating
+from oddflow.service.metrics import Metrics
+from oddflow.service.thresholds import ThresholdStore
+from oddflow.traffic.options import TrafficOptions
+from oddflow.traffic.records import flow_records
+from oddflow.traffic.stream import FlowStream
+
+CHORE_SECONDS = 0.5
+# At shutdown, requests that are running get this long to end.
+DRAIN_SECONDS = 4.0
+_ONE_PACKET = bytes.fromhex(
+    "d4c3b2a1 0200 0400 00000000 00000000 ffff0000 65000000"  # pcap, raw IP
+    "01000000 00000000 1c000000 1c000000"  # a record of 28 bytes
+    "4500001c 00000000 40110000 c0000201 c0000202"  # IPv4
+    "c000 0035 0008 0000"  # UDP
+)
+
+
+class Gateway:
+    def __init__(
+        self, bus: Bus, state: Path, metrics: Metrics, traffic: TrafficOptions, limits: Limits
+    ) -> None:
+        self.bus = bus
+        self.metrics = metrics
+        self.limits = limits
+        self.thresholds = ThresholdStore(bus, state)
+        self.threads = ThreadPoolExecutor(limits.requests, "request")
+        self._backend = Backend(bus, metrics, Alerts(bus, state, metrics), limits.outage_seconds)
+        self._traffic = traffic
+        self.streams = Streams(metrics, limits.streams, limits.stream_idle_seconds)
+        self._places = threading.BoundedSemaphore(limits.requests)
+        self._stop_at = math.inf
+
+    def warm_up(self) -> None:
+        """Load or compile the kernels that the first request would wait for."""
+        flows = FlowStream(self._traffic)
+        for heads in [*flows.feed(_ONE_PACKET), *flows.finish()]:
+            flow_records(heads.flows)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """On the way out, open streams are flushed."""
+        with repeating("writing alerts", self._backend.alerts.collect, 0):
+            with (
+                repeating("keeping thresholds", self._keep_thresholds, CHORE_SECONDS),
+                repeating("flushing streams", self.streams.flush, CHORE_SECONDS),
+            ):
+                yield
+            self.threads.shutdown()
+            persist(lambda: self.streams.flush(everything=True), self.limits.outage_seconds)
+            # What is left in Redis waits there for the next process.
+            if isinstance(self.bus, MemoryBus):
+                self._wait_for_alerts()
+
+    def drain(self) -> None:
+        self._stop_at = time.monotonic() + DRAIN_SECONDS
+
+    def fleet(self) -> Fleet:
+        """The workers. They have the operator's thresholds by the time this returns."""
+        fleet = Fleet.on(self.bus)
+        with suppress(OSError):  # a full disk must not stop scoring; the chore reports it
+            self.thresholds.drop_raw_unless({worker.model for worker in fleet.workers})
+        return fleet
+
+    @contextmanager
+    def admitted(self) -> Iterator[None]:
+        if not self._places.acquire(blocking=False):
+            raise OverloadError(f"{self.limits.requests} uploads are running, which is the limit")
+        try:
+            yield
+        finally:
+            self._places.release()
+
+    def check_ready(self, stream: str | None) -> None:
+        """Refuse before the upload. A repeat in a known stream needs no worker."""
+        if stream is None or stream not in self.streams:
+            Fleet.on(self.bus)
+
+    def score(self, stream: str | None, chunk: Chunk, client_left: Callable[[], bool]) -> Job:
+        """Blocks until every flow of the chunk that can be scored yet has been."""
+        if stream is None:
+            with closing(Job(self._new_capture(), chunk.files, True, chunk.rate)) as job:
+                return self._run(job, client_left)
+        with self.streams.job(stream, chunk, self._new_capture) as (owner, job):
+            self._run(job, client_left)
+            owner.unseen = owner.unseen and client_left()
+            return job
+
+    def _run(self, job: Job, client_left: Callable[[], bool]) -> Job:
+        job.run(lambda: client_left() or time.monotonic() > self._stop_at)
+        if not job.done:
+            raise UnavailableError("the gateway stopped before every flow was scored")
+        return job
+
+    def _new_capture(self) -> Capture:
+        fleet = self.fleet()
+        return Capture(self._backend, replace(self._traffic, snap_bytes=fleet.snap_bytes), fleet)
+
+    def _keep_thresholds(self) -> None:
+        self.thresholds.sync()
+        with suppress(UnavailableError):
+            self.fleet()
+
+    def _wait_for_alerts(self) -> None:
+        scored_at = time.monotonic()
+        while (depths := self.bus.depths())[Queue.FILE] or depths[Queue.FINDINGS]:
+            if depths[Queue.FILE] and self.bus.members():
+                scored_at = time.monotonic()
+            if time.monotonic() - scored_at > self.limits.outage_seconds:
+                raise UnavailableError("stopped before the last alerts could be written")
+            time.sleep(CHORE_SECONDS / 10)

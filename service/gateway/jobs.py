@@ -1,0 +1,139 @@
+"""Scoring one upload: a whole capture, or one chunk of a stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import orjson
+
+from oddflow.errors import OddflowError
+from oddflow.lines import split_lines
+from oddflow.models.card import STARTER_NOTE
+from oddflow.output import json_lines, result_records
+from oddflow.service.alerts import Alerts
+from oddflow.service.bus import Bus, Queue
+from oddflow.service.fleet import Fleet
+from oddflow.service.gateway.spool import Spool
+from oddflow.service.metrics import Metrics, TrafficMeter
+from oddflow.service.pipeline import Pipeline
+from oddflow.traffic.heads import Heads
+from oddflow.traffic.options import TrafficOptions
+from oddflow.traffic.stream import FlowStream
+
+
+class BatchError(OddflowError):
+    """Some flows could not be scored."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What a gateway scores with."""
+
+    bus: Bus
+    metrics: Metrics
+    alerts: Alerts
+    patience: float  # how long a request outlasts the absence of the bus or of every worker
+
+
+class Capture:
+    """The flow table and the totals that one or more uploads share."""
+
+    def __init__(self, backend: Backend, options: TrafficOptions, fleet: Fleet) -> None:
+        self.backend = backend
+        self.snap_bytes = options.snap_bytes
+        self.model = fleet.newest.model
+        self.calibrated: bool = fleet.newest.card["calibrated"]
+        self.anomalous = 0
+        self._flows: FlowStream | None = FlowStream(options)
+        self._summary = self._flows.summary()
+        self._meter = TrafficMeter(backend.metrics)
+
+    def read(self, files: Sequence[Spool], final: bool) -> Iterator[Heads]:
+        flows = self._flows
+        if flows is None:
+            return
+        try:
+            for file in files:
+                for chunk in file.chunks():
+                    yield from flows.feed(chunk)
+            if final:
+                self._flows = None  # frees the table, while a stream keeps its last reply
+                yield from flows.finish()
+        finally:
+            self._summary = flows.summary()
+            self._meter.update(self._summary)
+
+    def summary(self) -> dict[str, Any]:
+        summary = asdict(self._summary)
+        summary["notes"] = [*summary["notes"], *([] if self.calibrated else [STARTER_NOTE])]
+        anomalous = self.anomalous if self.calibrated or self.anomalous else None
+        return {**summary, "anomalous": anomalous, "model": self.model}
+
+
+class Job:
+    """One thread at a time. After an outage, `run` may be called again and loses nothing."""
+
+    def __init__(
+        self, capture: Capture, files: Sequence[Spool], final: bool, rate: float | None = None
+    ) -> None:
+        self._capture = capture
+        self._lines = Spool()
+        self._summary = b""
+        self._closed = False
+        backend = capture.backend
+        self._pipeline = Pipeline(
+            backend.bus,
+            backend.metrics,
+            capture.read(files, final),
+            lane=Queue.UPLOAD,
+            snap_bytes=capture.snap_bytes,
+            patience=backend.patience,
+            false_alarm_rate=rate,
+        )
+
+    @property
+    def done(self) -> bool:
+        return bool(self._summary)
+
+    @property
+    def size(self) -> int:
+        return self._lines.size
+
+    def run(self, stopped: Callable[[], bool]) -> None:
+        capture = self._capture
+        for reply in self._pipeline.replies(lambda: self._closed or stopped()):
+            if reply.header.error:
+                raise BatchError(reply.header.error)
+            self._lines.append(json_lines(result_records(reply.results)))
+            capture.anomalous += int((reply.results.anomalous == 1).sum())
+            capture.model = reply.header.model
+        if self._pipeline.finished and not self.done and not self._closed:
+            self._summary = orjson.dumps(capture.summary())
+
+    def as_json(self) -> Iterator[bytes]:
+        yield b'{"flows":['
+        left = self._lines.size
+        for chunk in self._lines.chunks():
+            left -= len(chunk)
+            # JSON escapes every line break inside a record, so these all lie between records.
+            yield (chunk if left else chunk[:-1]).replace(b"\n", b",")
+        yield b'],"summary":%b}' % self._summary
+
+    def as_lines(self) -> Iterator[bytes]:
+        yield from self._lines.chunks()
+        yield b'{"summary":%b}\n' % self._summary
+
+    def flush_to_alerts(self) -> None:
+        """Nobody will read this job's reply. Safe to call again after an error."""
+        self._pipeline.hand_over()
+        records = (orjson.loads(line) for line in split_lines(self._lines.chunks()))
+        if odd := [record for record in records if record["anomalous"]]:
+            self._capture.backend.alerts.write(odd, self._capture.model)
+        self._lines = Spool()
+
+    def close(self) -> None:
+        """Give up. Any thread may call this."""
+        self._closed = True
+        self._pipeline.close()

@@ -1,0 +1,59 @@
+"""Reading the body of a request, within limits."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect, Request
+
+from oddflow.errors import LimitError
+from oddflow.service.gateway.spool import Spool
+from oddflow.service.web import RequestError
+
+SILENCE_SECONDS = 60.0
+MOST_FILES = 256
+# What nginx logs for a client that left before its reply.
+CLIENT_LEFT = 499
+
+
+async def read_upload(request: Request, limit: int) -> list[Spool]:
+    """The raw body, or each file of a multipart one."""
+    body = limited_body(request, limit)
+    if not request.headers.get("content-type", "").lower().startswith("multipart/"):
+        spool = Spool()
+        async for chunk in body:
+            spool.append(chunk)
+        return [spool]
+    try:
+        form = await MultiPartParser(request.headers, body, max_files=MOST_FILES).parse()
+    except MultiPartException as error:
+        raise RequestError(400, f"the multipart body cannot be read: {error.message}") from None
+    files = [Spool(part.file) for _, part in form.multi_items() if isinstance(part, UploadFile)]
+    if not files:
+        raise RequestError(400, "the multipart body holds no file; with curl, use -F file=@PATH")
+    return files
+
+
+async def limited_body(request: Request, limit: int) -> AsyncGenerator[bytes]:
+    too_large = LimitError(f"the body is over this route's limit of {limit:,} bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    chunks = request.stream()
+    size = 0
+    while True:
+        try:
+            async with asyncio.timeout(SILENCE_SECONDS):
+                chunk = await anext(chunks, None)
+        except TimeoutError:
+            raise RequestError(408, f"the body stopped for {SILENCE_SECONDS:.0f} s") from None
+        except ClientDisconnect:
+            raise RequestError(CLIENT_LEFT, "the client left") from None
+        if chunk is None:
+            return
+        size += len(chunk)
+        if size > limit:
+            raise too_large
+        yield chunk

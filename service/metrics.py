@@ -1,0 +1,144 @@
+"""Prometheus metrics. Each process has one set, and no label holds an address or a port."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter as Tally
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from oddflow.models.results import DETECTORS, Results
+from oddflow.service.bus import Bus, UnavailableError
+
+if TYPE_CHECKING:
+    from oddflow.traffic.stream import Summary
+
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+BATCH_FLOWS = tuple(4**power for power in range(10))
+SCORES = (0.25, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 6.0, 8.0, 12.0)
+NETWORKS = [column for column, name in enumerate(DETECTORS) if name != "neighbours"]
+PROTOCOLS = {1: "ICMP", 6: "TCP", 17: "UDP", 58: "IPv6-ICMP", 132: "SCTP"}
+
+
+class Metrics:
+    def __init__(self, bus: Bus) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.registry.register(_BusCollector(bus))
+        self._scores = _ScoreHistogram()
+        self.registry.register(self._scores)
+
+        self.packets = self._counter("packets", "Packets read.")
+        self.skipped = self._counter("packets_skipped", "Packets that joined no flow.", "reason")
+        self.flows = self._counter("flows", "Flows assembled.")
+        self.results = self._counter("results", "Results received from workers.")
+        self.resent = self._counter("batches_resent", "Batches that the bus had lost.")
+
+        self.scored = self._counter("flows_scored", "Flows scored.")
+        self.degraded = self._counter(
+            "flows_without_networks", "Tap flows that only the neighbour detector had time for."
+        )
+        self.anomalies = self._counter(
+            "anomalies", "Anomalous flows, by the detector that scored highest.",
+            "detector", "protocol",
+        )  # fmt: skip
+        self.reclaimed = self._counter("batches_reclaimed", "Batches taken up for another try.")
+        self.set_aside = self._counter("batches_set_aside", "Batches given up on.", "reason")
+        self.lag = self._histogram(
+            "queue_lag_seconds", "From sending a batch to a worker taking it.", SECONDS, "queue"
+        )
+        self.batch_flows = self._histogram(
+            "batch_flows", "Flows in one call of the model.", BATCH_FLOWS
+        )
+        self.batch_seconds = self._histogram("batch_seconds", "One call of the model.", SECONDS)
+        self.model = Gauge(
+            "oddflow_model_info", "The model in use.", ["model", "preset", "device"],
+            registry=self.registry,
+        )  # fmt: skip
+
+        self.requests = self._histogram(
+            "score_request_seconds", "POST /score, up to its reply.", SECONDS, "status"
+        )
+        self.streams = Gauge("oddflow_streams_open", "Chunk streams.", registry=self.registry)
+        self.streams_flushed = self._counter("streams_flushed", "Streams flushed to alerts.")
+        self.alerts = self._counter("alerts", "Alerts written to eve.json.")
+
+    def count_scored(self, results: Results) -> None:
+        self.scored.inc(len(results))
+        self._scores.observe(results.score)
+        self.degraded.inc(int(np.isnan(results.scores[:, NETWORKS]).all(axis=1).sum()))
+        odd = results.anomalous == 1
+        leaders = np.nan_to_num(results.scores[odd], nan=-np.inf).argmax(axis=1)
+        pairs = Tally(zip(leaders.tolist(), results.flows["proto"][odd].tolist(), strict=True))
+        for (leader, proto), count in pairs.items():
+            self.anomalies.labels(DETECTORS[leader], PROTOCOLS.get(proto, "other")).inc(count)
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"oddflow_{name}_total", text, labels, registry=self.registry)
+
+    def _histogram(
+        self, name: str, text: str, buckets: tuple[float, ...], *labels: str
+    ) -> Histogram:
+        return Histogram(f"oddflow_{name}", text, labels, buckets=buckets, registry=self.registry)
+
+
+class TrafficMeter:
+    """Turns the running totals of one capture into increments of the process's counters."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._seen: dict[Counter, int] = {}
+
+    def update(self, summary: Summary) -> None:
+        metrics = self._metrics
+        totals = {metrics.packets: summary.packets, metrics.flows: summary.flows}
+        totals |= {metrics.skipped.labels(why): count for why, count in summary.skipped.items()}
+        for counter, total in totals.items():
+            counter.inc(total - self._seen.get(counter, 0))
+        self._seen |= totals
+
+
+class _ScoreHistogram(Collector):
+    """The library's histogram takes one value at a time, which is too slow for every flow."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counts = np.zeros(len(SCORES) + 1, np.int64)
+        self._sum = 0.0
+
+    def observe(self, scores: NDArray[np.float32]) -> None:
+        counts = np.bincount(np.searchsorted(SCORES, scores), minlength=len(self._counts))
+        with self._lock:
+            self._counts += counts
+            self._sum += float(scores.sum(dtype=np.float64))
+
+    def collect(self) -> Iterator[Metric]:
+        with self._lock:
+            counts, total = self._counts.cumsum().tolist(), self._sum
+        buckets = list(zip([*map(str, SCORES), "+Inf"], counts, strict=True))
+        yield HistogramMetricFamily("oddflow_score", "Scores of flows.", buckets, total)
+
+
+class _BusCollector(Collector):
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+
+    def collect(self) -> Iterator[Metric]:
+        up = 0
+        with suppress(UnavailableError):
+            depths = GaugeMetricFamily(
+                "oddflow_queue_batches", "Batches that are not finished.", labels=["queue"]
+            )
+            for queue, depth in self._bus.depths().items():
+                depths.add_metric([queue], depth)
+            yield depths
+            yield GaugeMetricFamily("oddflow_workers", "Ready workers.", len(self._bus.members()))
+            up = 1
+        yield GaugeMetricFamily("oddflow_bus_up", "Whether the bus answers.", up)

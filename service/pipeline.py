@@ -1,0 +1,249 @@
+"""The producer's side of the bus: heads go out in batches, and results come back in order."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import count
+from uuid import uuid4
+
+from oddflow.errors import OddflowError
+from oddflow.prefetch import Prefetch
+from oddflow.service import messages
+from oddflow.service.bus import (
+    ALERTING_LANES,
+    Bus,
+    Message,
+    OverloadError,
+    Queue,
+    UnavailableError,
+)
+from oddflow.service.fleet import Fleet
+from oddflow.service.loops import RETRY_SECONDS, Trouble
+from oddflow.service.metrics import Metrics
+from oddflow.traffic.heads import HEAD_PACKETS, Heads
+
+# A request with no more flows than this goes ahead of the others.
+QUICK_FLOWS = 64
+# A batch holds about this much work, so that requests take turns and workers share one upload.
+BATCH_SECONDS = 0.25
+SMALLEST_BATCH = 128
+LARGEST_BATCH = 16_384
+LARGEST_BATCH_BYTES = 32 << 20
+# Flows wait this long for a batch to fill.
+FILL_SECONDS = 0.1
+# Enough that a worker's next batch is on the bus while the last reply is being read.
+BATCHES_FOR_EACH_WORKER = 3
+# A tap cannot wait, so its backlog goes on the bus, where the workers see it and hurry.
+TAP_BACKLOG_BYTES = 128 << 20
+TAP_BACKLOG_BATCHES = 2048
+TAP_BATCH = 4096
+REPLY_SECONDS = 0.2
+FLEET_SECONDS = 0.5
+# After this long without a reply, ask whether the bus still has the batches.
+AUDIT_SECONDS = 1.0
+
+
+class ModelChangedError(OddflowError):
+    """The packets were cut for a model that needs fewer bytes than the one now in use."""
+
+
+@dataclass
+class _Sent:
+    message: Message
+    lane: Queue
+    entry: str | None = None  # None while it is not on the bus
+    reply: messages.Reply | None = None
+
+
+class Pipeline:
+    """Keeps each batch until its reply comes, and sends it again if the bus loses it.
+
+    An outage longer than `patience` seconds raises, but loses nothing: `replies` may be called
+    again, and goes on where it stopped.
+    """
+
+    def __init__(
+        self,
+        bus: Bus,
+        metrics: Metrics,
+        source: Iterable[Heads],
+        *,
+        lane: Queue,
+        snap_bytes: int,
+        patience: float,
+        false_alarm_rate: float | None = None,
+    ) -> None:
+        self._bus = bus
+        self._metrics = metrics
+        self._source = Prefetch(source)
+        self._lane = lane
+        self._snap_bytes = snap_bytes
+        self._patience = patience
+        self._rate = false_alarm_rate
+        self._inbox = uuid4().hex
+        self._tickets = count()
+        self._unsent: deque[Heads] = deque()
+        self._unsent_flows = 0
+        self._unsent_since = 0.0
+        self._sent: dict[str, _Sent] = {}  # by ticket, oldest first
+        self._batch_flows = SMALLEST_BATCH
+        self._window = BATCHES_FOR_EACH_WORKER
+        self._fleet_due = 0.0
+        self._audit_due = time.monotonic() + AUDIT_SECONDS
+
+    @property
+    def finished(self) -> bool:
+        return self._source.ended and not self._unsent and not self._sent
+
+    def replies(self, stopped: Callable[[], bool]) -> Iterator[messages.Reply]:
+        """Each batch's reply, until the end or `stopped()`. An error of the source comes last."""
+        trouble = Trouble("sending flows")
+        worked_at = time.monotonic()
+        while not self.finished and not stopped():
+            try:
+                self._step()
+            except (UnavailableError, OverloadError) as error:
+                if time.monotonic() - worked_at > self._patience:
+                    raise
+                trouble.report(error)
+                time.sleep(RETRY_SECONDS)
+            else:
+                trouble.clear()
+                worked_at = time.monotonic()
+            while self._sent and (oldest := next(iter(self._sent.values()))).reply:
+                del self._sent[oldest.message.ticket]
+                self._metrics.results.inc(len(oldest.reply.results))
+                yield oldest.reply
+        if self.finished and self._source.error:
+            raise self._source.error
+
+    def hand_over(self) -> None:
+        """Stop waiting. All that is left goes on the bus, and its anomalies become alerts."""
+        if self._lane not in ALERTING_LANES:
+            self._lane = Queue.FILE
+            for sent in self._sent.values():
+                sent.lane, sent.entry, sent.reply = Queue.FILE, None, None
+        self._batch_flows = max(self._batch_flows, TAP_BATCH)
+        while not self.finished:
+            self._put()
+            self._sent.clear()
+            self._read(wait=None)
+            if self._unsent:
+                self._cut()
+
+    def close(self) -> None:
+        self._source.close()
+
+    def _step(self) -> None:
+        """No fault stops the rest: a tap is read, and replies collected, whatever else is away."""
+        try:
+            self._watch_fleet()
+        except UnavailableError:
+            self._exchange()
+            if not self._source.ended or not all(sent.reply for sent in self._sent.values()):
+                raise
+        else:
+            self._exchange()
+
+    def _exchange(self) -> None:
+        self._read(FILL_SECONDS / 2)
+        while self._batch_is_due() and self._has_room():
+            self._cut()
+            self._read(0)
+        try:
+            self._put()
+        finally:
+            if self._sent:
+                self._collect(0 if self._wants_flows() else REPLY_SECONDS)
+        if time.monotonic() > self._audit_due:
+            self._audit()
+
+    def _watch_fleet(self) -> None:
+        if time.monotonic() < self._fleet_due:
+            return
+        fleet = Fleet.on(self._bus)
+        if fleet.snap_bytes > self._snap_bytes:
+            raise ModelChangedError("a new model needs more of each packet; start again")
+        slowest = min(worker.flows_per_second for worker in fleet.workers)
+        flows = min(max(int(slowest * BATCH_SECONDS), SMALLEST_BATCH), LARGEST_BATCH)
+        self._batch_flows = max(flows, TAP_BATCH) if self._lane is Queue.TAP else flows
+        self._window = BATCHES_FOR_EACH_WORKER * len(fleet.workers)
+        self._fleet_due = time.monotonic() + FLEET_SECONDS
+
+    def _wants_flows(self) -> bool:
+        if self._unsent_flows >= self._batch_flows:
+            return self._has_room()
+        return not self._source.ended or (bool(self._unsent) and self._has_room())
+
+    def _read(self, wait: float | None) -> None:
+        while self._unsent_flows < self._batch_flows:
+            heads = self._source.poll(wait)
+            if heads is None:
+                return
+            if len(heads):
+                if not self._unsent:
+                    self._unsent_since = time.monotonic()
+                self._unsent.append(heads)
+                self._unsent_flows += len(heads)
+            if not self._unsent or time.monotonic() - self._unsent_since > FILL_SECONDS:
+                wait = None if wait is None else 0  # take only what is there already
+
+    def _batch_is_due(self) -> bool:
+        late = time.monotonic() - self._unsent_since > FILL_SECONDS
+        full = self._unsent_flows >= self._batch_flows
+        return bool(self._unsent) and (full or late or self._source.ended)
+
+    def _has_room(self) -> bool:
+        if self._lane is not Queue.TAP:
+            return len(self._sent) < self._window
+        size = sum(len(sent.message.body) for sent in self._sent.values())
+        return len(self._sent) < TAP_BACKLOG_BATCHES and size < TAP_BACKLOG_BYTES
+
+    def _cut(self) -> None:
+        """Make the next batch from the oldest unsent flows."""
+        parts: list[Heads] = []
+        room = min(self._batch_flows, LARGEST_BATCH_BYTES // (HEAD_PACKETS * self._snap_bytes))
+        while self._unsent and room:
+            heads = self._unsent.popleft()
+            if len(heads) > room:
+                self._unsent.appendleft(heads.slice(room, len(heads)))
+                heads = heads.slice(0, room)
+            parts.append(heads)
+            room -= len(heads)
+        batch = parts[0] if len(parts) == 1 else Heads.concat(parts)
+        self._unsent_flows -= len(batch)
+        number = next(self._tickets)
+        small = self._lane is Queue.UPLOAD and number == 0 and len(batch) <= QUICK_FLOWS
+        body = messages.encode_batch(batch, self._snap_bytes, time.time(), self._rate)
+        message = Message(f"{self._inbox}-{number}", self._inbox, body)
+        self._sent[message.ticket] = _Sent(message, Queue.QUICK if small else self._lane)
+
+    def _put(self) -> None:
+        for sent in self._sent.values():
+            if sent.entry is None and sent.reply is None:
+                sent.entry = self._bus.put(sent.lane, sent.message)
+
+    def _collect(self, wait: float) -> None:
+        for body in self._bus.replies(self._inbox, wait):
+            reply = messages.decode_reply(body)
+            if sent := self._sent.get(reply.header.ticket):  # a second reply finds nothing to fill
+                sent.reply = sent.reply or reply
+                if sent is next(iter(self._sent.values())):
+                    self._audit_due = time.monotonic() + AUDIT_SECONDS
+
+    def _audit(self) -> None:
+        """Finishing a batch and replying are one step, so one that is gone unanswered was lost."""
+        gone = [
+            sent
+            for sent in self._sent.values()
+            if sent.entry and not sent.reply and not self._bus.holds(sent.lane, sent.entry)
+        ]
+        self._collect(0)
+        for sent in gone:
+            if sent.reply is None:
+                sent.entry = None
+                self._metrics.resent.inc()
+        self._audit_due = time.monotonic() + AUDIT_SECONDS

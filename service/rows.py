@@ -1,0 +1,51 @@
+"""Joining and splitting results, as the worker regroups batches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oddflow.models.results import DETECTORS, Results
+from oddflow.traffic.heads import FLOW
+
+_NOTHING = Results(
+    np.zeros(0, FLOW),
+    np.zeros(0, np.float32),
+    np.zeros((0, len(DETECTORS)), np.float32),
+    np.zeros(0, np.int8),
+    {},
+)
+
+
+def concat_results(parts: Sequence[Results]) -> Results:
+    if len(parts) <= 1:
+        return parts[0] if parts else _NOTHING
+    starts = accumulate(map(len, parts), initial=0)
+    return Results(
+        np.concatenate([part.flows for part in parts], dtype=FLOW),
+        np.concatenate([part.score for part in parts]),
+        np.concatenate([part.scores for part in parts]),
+        np.concatenate([part.anomalous for part in parts]),
+        {
+            start + row: reasons
+            for start, part in zip(starts, parts, strict=False)
+            for row, reasons in part.reasons.items()
+        },
+    )
+
+
+def take_results(results: Results, rows: NDArray[np.intp]) -> Results:
+    """`rows` must ascend, without repeats."""
+    if len(rows) == len(results):
+        return results
+    explained = np.flatnonzero(np.isin(rows, list(results.reasons)))
+    return Results(
+        results.flows[rows],
+        results.score[rows],
+        results.scores[rows],
+        results.anomalous[rows],
+        {place: results.reasons[int(rows[place])] for place in explained.tolist()},
+    )

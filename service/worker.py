@@ -1,0 +1,233 @@
+"""The scoring worker: takes batches from the bus, judges them and replies."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
+from uuid import uuid4
+
+import numpy as np
+
+from oddflow.errors import ModelError
+from oddflow.models.results import Results, Thresholds
+from oddflow.service import messages
+from oddflow.service.bus import ALERTING_LANES, LANES, Bus, Delivery, Queue, UnavailableError
+from oddflow.service.fleet import WorkerStatus
+from oddflow.service.loops import RETRY_SECONDS, Trouble, log, repeating
+from oddflow.service.metrics import Metrics
+from oddflow.service.pacing import SLICE_SECONDS, Pace
+from oddflow.service.rows import concat_results, take_results
+from oddflow.service.thresholds import Override, newest_override
+from oddflow.traffic.heads import Heads
+
+if TYPE_CHECKING:
+    from oddflow.models.model import Model
+
+# A batch is set aside after failing, or outliving its worker, this many times.
+ATTEMPTS = 3
+# How long a batch that would not fill one call of the model waits for company.
+LINGER_SECONDS = 0.001
+IDLE_SECONDS = 0.25
+# Tap flows that are waiting must be through in about this long, with the networks or without.
+TAP_SECONDS = 2.0
+TAP_FLOWS = 262_144
+MOST_BATCHES = 64
+# A worker that is stuck for this long stops its heartbeat, so others take over its batches.
+STALL_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class _Work:
+    delivery: Delivery
+    batch: messages.Batch
+
+
+class ScoringWorker:
+    """`model` must be warm: the worker reports ready as soon as it runs."""
+
+    def __init__(self, bus: Bus, model: Model, false_alarm_rate: float, metrics: Metrics) -> None:
+        self._bus = bus
+        self._model = model
+        self._rate = false_alarm_rate
+        self._metrics = metrics
+        self._name = uuid4().hex[:12]
+        self._started_at = time.time()
+        self._pace = Pace()
+        self._override = Override()
+        self._held: dict[tuple[Queue, str], Delivery] = {}
+        self._active_at = time.monotonic()
+        self._announced_at = -math.inf
+        self._reclaim_at = 0.0
+        metrics.model.labels(model.card.id, model.card.preset, model.device).set(1)
+
+    def check_ready(self) -> None:
+        if time.monotonic() - self._announced_at > self._bus.lease:
+            raise UnavailableError("this worker is not on the bus")
+
+    def run(self, stop: threading.Event) -> None:
+        """Work until `stop` is set, and finish the batches in hand."""
+        trouble = Trouble("scoring")
+        try:
+            with repeating("the heartbeat", self.beat, self._bus.lease / 12):
+                while not stop.is_set():
+                    try:
+                        self._step()
+                        trouble.clear()
+                    except UnavailableError as error:
+                        trouble.report(error)
+                        self._held.clear()  # their leases lapse, and they are reclaimed
+                        stop.wait(RETRY_SECONDS)
+        finally:
+            try:
+                self._bus.announce(self._name, None)
+            except UnavailableError as error:
+                trouble.report(error)
+
+    def beat(self) -> None:
+        """Tell the bus that this worker is ready, and still has its batches."""
+        if time.monotonic() - self._active_at > STALL_SECONDS:
+            raise ModelError(f"the model has not answered for {STALL_SECONDS:.0f} s")
+        card = self._model.card
+        status = WorkerStatus(
+            name=self._name,
+            started_at=self._started_at,
+            device=self._model.device,
+            card=asdict(card),
+            snap_bytes=card.snap_bytes,
+            model=card.id,
+            false_alarm_rate=self._rate,
+            flows_per_second=self._pace.flows_per_second,
+        )
+        self._bus.renew(list(self._held.values()))
+        self._bus.announce(self._name, status.model_dump_json().encode())
+        self._announced_at = time.monotonic()
+
+    def _step(self) -> None:
+        self._active_at = time.monotonic()
+        if self._active_at >= self._reclaim_at:
+            if delivery := self._bus.reclaim(LANES):
+                # Alone, so that a batch which kills workers takes no other down with it.
+                self._metrics.reclaimed.inc()
+                self._score(self._accept([delivery]))
+                return
+            self._reclaim_at = self._active_at + self._bus.lease / 12
+        # One batch from each lane that has any, so that no lane starves.
+        for first in self._accept(self._bus.take(LANES, wait=IDLE_SECONDS)):
+            self._score(self._gather(first))
+
+    def _accept(self, deliveries: Sequence[Delivery]) -> list[_Work]:
+        """Those that are fit to score. The rest are set aside."""
+        accepted = []
+        for delivery in deliveries:
+            try:
+                batch = messages.decode_batch(delivery.message.body)
+            except messages.MessageError as error:
+                self._set_aside(delivery, "unreadable", str(error))
+                continue
+            if delivery.attempt > ATTEMPTS:
+                self._set_aside(delivery, "failing", f"it failed {ATTEMPTS} times")
+            elif batch.header.snap_bytes < self._model.card.snap_bytes:
+                self._set_aside(delivery, "cut_short", "its packets were cut for another model")
+            else:
+                self._held[delivery.queue, delivery.entry] = delivery
+                lag = max(0.0, time.time() - batch.header.sent_at)
+                self._metrics.lag.labels(delivery.queue).observe(lag)
+                accepted.append(_Work(delivery, batch))
+        return accepted
+
+    def _gather(self, first: _Work) -> list[_Work]:
+        """Add batches from the same lane, until there are enough flows or the time is up."""
+        lane = first.delivery.queue
+        wanted = TAP_FLOWS if lane is Queue.TAP else self._pace.slice_flows
+        deadline = time.monotonic() + LINGER_SECONDS
+        gathered, flows = [first], len(first.batch.heads)
+        while flows < wanted:
+            count = math.ceil((wanted - flows) * len(gathered) / max(flows, 1))
+            more = self._accept(self._bus.take([lane], min(count, MOST_BATCHES)))
+            gathered += more
+            flows += sum(len(work.batch.heads) for work in more)
+            if not more:
+                if (left := deadline - time.monotonic()) <= 0:
+                    break
+                time.sleep(left)  # Redis times a blocking read to only a tenth of a second
+        return gathered
+
+    def _score(self, gathered: Sequence[_Work]) -> None:
+        self._override = newest_override(self._bus, self._override)
+        for rate in {work.batch.header.false_alarm_rate for work in gathered}:
+            group = [work for work in gathered if work.batch.header.false_alarm_rate == rate]
+            usual = self._override.apply(self._model.card.id, self._rate)
+            heads = [work.batch.heads for work in group]
+            results = self._judge(
+                heads[0] if len(heads) == 1 else Heads.concat(heads),
+                Thresholds(rate) if rate else usual,
+                group[0].delivery,
+            )
+            start = 0
+            for work in group:
+                stop = start + len(work.batch.heads)
+                if results is None:
+                    self._release(work.delivery)
+                else:
+                    self._finish(work.delivery, take_results(results, np.arange(start, stop)))
+                start = stop
+
+    def _judge(self, heads: Heads, thresholds: Thresholds, first: Delivery) -> Results | None:
+        """Judge in short calls, serving small requests between them. None if the model fails."""
+        parts: list[Results] = []
+        done = 0
+        while done < len(heads):
+            if parts and first.queue is not Queue.QUICK and first.attempt == 1:
+                for quick in self._accept(self._bus.take([Queue.QUICK])):
+                    self._score(self._gather(quick))
+            size = budget = self._pace.slice_flows
+            if first.queue is Queue.TAP:
+                calls_left = max(1, round(TAP_SECONDS / SLICE_SECONDS) - len(parts))
+                size = max(size, math.ceil((len(heads) - done) / calls_left))
+            try:
+                parts.append(self._call(heads.slice(done, done + size), thresholds, budget))
+            except Exception:
+                log.exception("scoring failed on a batch of %d flows", len(heads))
+                return None
+            done += size
+        return concat_results(parts)
+
+    def _call(self, heads: Heads, thresholds: Thresholds, budget: int) -> Results:
+        started = time.monotonic()
+        results = self._model.judge(heads, thresholds, budget if len(heads) > budget else None)
+        self._active_at = time.monotonic()
+        seconds = self._active_at - started
+        self._pace.record(min(len(heads), budget), seconds)
+        self._metrics.batch_flows.observe(len(heads))
+        self._metrics.batch_seconds.observe(seconds)
+        return results
+
+    def _finish(self, delivery: Delivery, results: Results) -> None:
+        ticket, model = delivery.message.ticket, self._model.card.id
+        findings = None
+        odd = np.flatnonzero(results.anomalous == 1)
+        if delivery.queue in ALERTING_LANES and len(odd):
+            body = messages.encode_results(ticket, model, take_results(results, odd))
+            findings = Queue.FINDINGS, body
+        if self._bus.finish(delivery, messages.encode_results(ticket, model, results), findings):
+            self._metrics.count_scored(results)
+        del self._held[delivery.queue, delivery.entry]
+
+    def _release(self, delivery: Delivery) -> None:
+        del self._held[delivery.queue, delivery.entry]
+        self._bus.release(delivery)
+        self._reclaim_at = 0
+        # If the fault is the worker's, such as a lost GPU, this raises and ends the process.
+        # Otherwise it would set aside every batch on the bus.
+        self._model.warm_up()
+
+    def _set_aside(self, delivery: Delivery, reason: str, why: str) -> None:
+        message = delivery.message
+        reply = messages.encode_failure(message.ticket, f"a batch was set aside: {why}")
+        if self._bus.finish(delivery, reply, (Queue.SET_ASIDE, message.body)):
+            self._metrics.set_aside.labels(reason).inc()
+            log.error("a batch was set aside: %s", why)

@@ -1,0 +1,39 @@
+import pytest
+
+from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.bus.redis import RedisBus
+from tests.service.redis_server import RedisServer
+
+LEASE = 0.6
+
+
+@pytest.fixture(scope="session")
+def shared_redis(program, tmp_path_factory):
+    with RedisServer(program("redis-server"), tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def own_redis(program, tmp_path):
+    """For tests that stop or reconfigure it."""
+    with RedisServer(program("redis-server"), tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(shared_redis):
+    shared_redis.client().flushall()
+    return shared_redis.url
+
+
+@pytest.fixture(params=["memory", "redis"])
+def make_bus(request):
+    if request.param == "memory":
+        return lambda **options: MemoryBus(**{"lease": LEASE, **options})
+    url = request.getfixturevalue("redis_url")
+    return lambda **options: RedisBus(url, **{"lease": LEASE, **options})
+
+
+@pytest.fixture
+def bus(make_bus):
+    return make_bus()

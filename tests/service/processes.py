@@ -1,0 +1,81 @@
+"""Running oddflow as its users do."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ODDFLOW = [sys.executable, "-m", "oddflow"]
+# Long enough to compile every kernel on a slow machine.
+START_SECONDS = 240
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
+
+
+def environment(**extra):
+    return {k: v for k, v in os.environ.items() if not k.startswith("ODDFLOW_")} | extra
+
+
+def run_oddflow(*args, **options):
+    options.setdefault("env", environment())
+    return subprocess.run([*ODDFLOW, *map(str, args)], capture_output=True, **options)
+
+
+class Role:
+    """A long-running command. Leaving the block kills it if it still runs."""
+
+    def __init__(self, *args, stdin=subprocess.DEVNULL, **variables):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*ODDFLOW, *map(str, args)],
+                stdin=stdin,
+                stdout=log,
+                stderr=log,
+                env=environment(**variables),
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.communicate()
+        self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def url(self):
+        return self.wait_for(r"listening on (\S+)")[1]
+
+    def wait_for(self, pattern):
+        def found():
+            running = self.process.poll() is None
+            match = re.search(pattern, self.log)
+            assert match or running, self.log
+            return match
+
+        return wait_until(found, START_SECONDS)
+
+    def terminate(self):
+        self.process.terminate()
+        return self.process.wait(60)

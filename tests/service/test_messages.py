@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oddflow.models.results import Thresholds
+from oddflow.service import messages
+from oddflow.service.messages import MessageError, decode_batch, decode_reply, encode_batch
+from tests.service.doubles import PortModel, heads_from
+
+BODY = encode_batch(heads_from([1, 2, 3]), 128, 5.0, 0.01)
+
+
+def test_a_batch_comes_back_equal_and_fit_for_the_kernels():
+    heads = heads_from([7, 8, 9, 10]).slice(1, 3)
+    batch = decode_batch(encode_batch(heads, 128, 5.0, 0.01))
+    assert (batch.header.snap_bytes, batch.header.false_alarm_rate) == (128, 0.01)
+    for name in ("flows", "packets", "data"):
+        array = getattr(batch.heads, name)
+        assert np.array_equal(array, getattr(heads, name))
+        assert array.flags.writeable and array.flags.aligned and array.flags.c_contiguous
+
+
+def test_results_come_back_equal():
+    results = PortModel().judge(heads_from([1, 99, 50]), Thresholds(), network_budget=1)
+    reply = decode_reply(messages.encode_results("t", "m", results))
+    assert (reply.header.ticket, reply.header.model) == ("t", "m")
+    assert reply.results.reasons == results.reasons
+    assert reply.results.anomalous.tolist() == [0, 1, 1]
+    assert np.array_equal(reply.results.scores, results.scores, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "place", "value", "fault"),
+    [
+        ("flows", "packets", 0, 9, "packet count"),
+        ("flows", "packets", 0, 0, "packet count"),
+        ("flows", "ip_version", 0, 5, "IP version"),
+        ("packets", "stored", (0, 0), 5000, "lengths"),
+        ("packets", "stored", (0, 1), 28, "unused"),
+        ("packets", "transport_at", (0, 0), 29, "order"),
+        ("packets", "from_server", (0, 0), 2, "direction"),
+    ],
+)
+def test_a_batch_that_would_mislead_a_kernel_is_refused(part, name, place, value, fault):
+    heads = heads_from([1, 2])
+    getattr(heads, part)[name][place] = value
+    with pytest.raises(MessageError, match=fault):
+        decode_batch(encode_batch(heads, 128, 0))
+
+
+def test_another_version_is_named():
+    with pytest.raises(MessageError, match="another version"):
+        decode_batch(BODY[:4] + b"\x63" + BODY[5:])
+
+
+def test_every_cut_is_refused():
+    for length in range(len(BODY)):
+        with pytest.raises(MessageError):
+            decode_batch(BODY[:length])
+
+
+@given(st.integers(0, len(BODY) - 1), st.integers(0, 255))
+def test_a_changed_byte_is_refused_or_harmless(place, value):
+    try:
+        heads = decode_batch(BODY[:place] + bytes([value]) + BODY[place + 1 :]).heads
+    except MessageError:
+        return
+    assert heads.offsets[-1] == len(heads.data)

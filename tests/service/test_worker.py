@@ -1,0 +1,205 @@
+"""Producers and workers together, on both buses."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from oddflow.errors import CaptureError, ModelError
+from oddflow.service.bus import LANES, Message, Queue, UnavailableError
+from oddflow.service.bus.redis import RedisBus
+from oddflow.service.messages import decode_reply, encode_batch
+from oddflow.service.metrics import Metrics
+from oddflow.service.pacing import LARGEST_SLICE, SLICE_SECONDS, SMALLEST_SLICE, Pace
+from oddflow.service.pipeline import ModelChangedError, Pipeline
+from oddflow.service.rows import concat_results
+from oddflow.service.worker import ATTEMPTS, ScoringWorker
+from tests.service.doubles import SNAP_BYTES, PortModel, heads_from, sample, worker_on
+from tests.service.processes import wait_until
+
+
+def pipeline(bus, source, lane=Queue.UPLOAD, patience=10, metrics=None):
+    metrics = metrics or Metrics(bus)
+    return Pipeline(bus, metrics, source, lane=lane, snap_bytes=SNAP_BYTES, patience=patience)
+
+
+def results_of(line):
+    return concat_results([reply.results for reply in line.replies(lambda: False)])
+
+
+def score(bus, ports, **options):
+    return results_of(pipeline(bus, [heads_from(ports)], **options))
+
+
+def put(bus, ports, lane=Queue.FILE, snap_bytes=SNAP_BYTES):
+    body = encode_batch(heads_from(ports), snap_bytes, time.time())
+    bus.put(lane, Message(str(ports[0]), "inbox", body))
+
+
+def replies(bus, count):
+    bodies = []
+    wait_until(lambda: bodies.extend(bus.replies("inbox")) or len(bodies) >= count)
+    return {reply.header.ticket: reply for reply in map(decode_reply, bodies)}
+
+
+def test_two_workers_share_an_upload_and_the_order_is_kept(bus):
+    ports = np.arange(3000)
+    with worker_on(bus, PortModel(1e-4)) as one, worker_on(bus, PortModel(2e-4)) as two:
+        results = results_of(pipeline(bus, map(heads_from, np.array_split(ports, 7))))
+    assert results.flows["src_port"].tolist() == ports.tolist()
+    assert np.allclose(results.score, ports % 100 / 10)
+    assert {row: reasons[0]["text"] for row, reasons in results.reasons.items()} == {
+        port: f"port {port}" for port in range(3000) if port % 100 > 30
+    }
+    shares = [sample(metrics, "flows_scored_total") for metrics in (one, two)]
+    assert sum(shares) == 3000 and min(shares) > 0
+    assert set(bus.depths().values()) == {0}
+
+
+def test_small_batches_are_scored_in_one_call_and_answered_apart(bus):
+    for port in (10, 20, 90):
+        put(bus, [port, port + 1], Queue.QUICK)
+    model = PortModel()
+    with worker_on(bus, model):
+        answers = replies(bus, 3)
+    assert model.calls == [[10, 11, 20, 21, 90, 91]]
+    assert answers["20"].results.reasons == {}
+    assert answers["90"].results.reasons[1][0]["text"] == "port 91"
+
+
+def test_a_small_request_goes_ahead_in_the_middle_of_a_large_batch(bus):
+    model = PortModel()
+    model.gate.clear()
+    put(bus, range(1000, 3000), Queue.UPLOAD)
+    with worker_on(bus, model), ThreadPoolExecutor() as threads:
+        wait_until(lambda: model.calls)
+        small = threads.submit(score, bus, range(10))
+        wait_until(lambda: bus.depths()[Queue.QUICK])
+        model.gate.set()
+        assert len(small.result()) == 10
+    assert len(model.calls[0]) < 100
+    assert model.calls[1] == list(range(10))
+
+
+def test_a_slow_upload_outlasts_its_patience_and_its_leases(bus):
+    with worker_on(bus, PortModel(0.01)) as one, worker_on(bus, PortModel(0.01)) as two:
+        assert len(score(bus, range(128), patience=0.1)) == 128
+    assert sample(one, "batches_reclaimed_total") + sample(two, "batches_reclaimed_total") == 0
+
+
+def test_a_dead_workers_batch_is_reclaimed(bus):
+    put(bus, [99])
+    assert bus.take(LANES)  # and never heard of again
+    with worker_on(bus) as metrics:
+        assert replies(bus, 1)["99"].results.anomalous.tolist() == [1]
+    assert sample(metrics, "batches_reclaimed_total") == 1
+    assert bus.depths()[Queue.FINDINGS] == 1
+
+
+def test_a_failing_batch_is_set_aside_and_its_neighbours_are_scored(bus):
+    for port in (1, 2, 3):
+        put(bus, [port])
+    model = PortModel(fails_on=2)
+    with worker_on(bus, model) as metrics:
+        answers = replies(bus, 3)
+    assert [len(answers[ticket].results) for ticket in "123"] == [1, 0, 1]
+    assert "set aside" in answers["2"].header.error
+    assert sum(2 in call for call in model.calls) == ATTEMPTS
+    assert sample(metrics, "batches_set_aside_total", reason="failing") == 1
+    assert bus.depths()[Queue.SET_ASIDE] == 1
+
+
+def test_a_broken_worker_ends_and_leaves_the_batch_to_others(bus):
+    class Broken(PortModel):
+        def warm_up(self):
+            raise ModelError("the GPU is gone")
+
+    put(bus, [5])
+    with pytest.raises(ModelError):
+        ScoringWorker(bus, Broken(fails_on=5), 0.001, Metrics(bus)).run(threading.Event())
+    assert bus.members() == []
+    with worker_on(bus):
+        assert len(replies(bus, 1)["5"].results) == 1
+
+
+def test_unfit_batches_never_reach_the_model(bus):
+    bus.put(Queue.FILE, Message("junk", "inbox", b"junk"))
+    put(bus, [1], snap_bytes=SNAP_BYTES - 1)
+    model = PortModel()
+    with worker_on(bus, model) as metrics:
+        assert all(reply.header.error for reply in replies(bus, 2).values())
+    assert model.calls == []
+    for reason in ("unreadable", "cut_short"):
+        assert sample(metrics, "batches_set_aside_total", reason=reason) == 1
+
+
+def test_a_producer_stops_when_the_model_needs_more_bytes(bus):
+    with worker_on(bus, PortModel(snap_bytes=SNAP_BYTES + 1)), pytest.raises(ModelChangedError):
+        score(bus, [1])
+
+
+def test_only_a_tap_that_outruns_the_networks_is_degraded(bus, monkeypatch):
+    monkeypatch.setattr("oddflow.service.worker.TAP_SECONDS", 2 * SLICE_SECONDS)
+    with worker_on(bus, PortModel(0.001)) as metrics:
+        assert not np.isnan(score(bus, range(20), lane=Queue.TAP).scores).any()
+        assert not np.isnan(score(bus, range(400), lane=Queue.FILE).scores).any()
+        results = score(bus, range(4000), lane=Queue.TAP)
+    skipped = np.isnan(results.scores[:, 0])
+    assert len(results) == 4000 and 3000 < skipped.sum() < 4000
+    assert results.score[~skipped].min() > 5
+    assert sample(metrics, "flows_without_networks_total") == skipped.sum()
+
+
+def test_an_outage_raises_and_the_work_goes_on_afterwards(bus):
+    line = pipeline(bus, [heads_from(range(1000))], patience=0)
+    with pytest.raises(UnavailableError, match="no scoring worker"):
+        results_of(line)
+    with worker_on(bus):
+        assert results_of(line).flows["src_port"].tolist() == list(range(1000))
+
+
+def test_a_batch_that_is_answered_twice_counts_once(bus):
+    put_once = bus.put
+    bus.put = lambda *args: put_once(*args) and put_once(*args)
+    with worker_on(bus):
+        assert score(bus, range(1000)).flows["src_port"].tolist() == list(range(1000))
+
+
+def test_flows_before_an_error_are_scored(bus):
+    def source():
+        yield heads_from([1, 2])
+        raise CaptureError("damaged")
+
+    with worker_on(bus):
+        answers = pipeline(bus, source()).replies(lambda: False)
+        assert len(next(answers).results) == 2
+        with pytest.raises(CaptureError):
+            next(answers)
+
+
+def test_a_redis_restart_under_an_upload_loses_no_flow(own_redis):
+    bus = RedisBus(own_redis.url, lease=1)
+    model, metrics = PortModel(), Metrics(bus)
+    model.gate.clear()
+    with worker_on(bus, model), ThreadPoolExecutor() as threads:
+        upload = threads.submit(score, bus, range(2000), metrics=metrics)
+        wait_until(lambda: model.calls)
+        own_redis.stop()
+        own_redis.start()
+        model.gate.set()
+        assert upload.result().flows["src_port"].tolist() == list(range(2000))
+    assert sample(metrics, "batches_resent_total") > 0
+
+
+@pytest.mark.parametrize(
+    ("speed", "flows"), [(20, SMALLEST_SLICE), (1000, 1000 * SLICE_SECONDS), (1e7, LARGEST_SLICE)]
+)
+def test_calls_are_sized_from_measured_speed(speed, flows):
+    pace = Pace()
+    for _ in range(40):
+        pace.record(pace.slice_flows, pace.slice_flows / speed)
+    assert pace.slice_flows == pytest.approx(flows, abs=1)
+    pace.record(1, SLICE_SECONDS / 2)  # mostly fixed cost
+    assert pace.slice_flows == pytest.approx(flows, abs=1)
