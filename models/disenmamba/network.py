@@ -39,12 +39,18 @@ class DisenMamba(nn.Module):
 
     The back end "kernels" runs numba on a CPU and Triton on a GPU. "reference" is plain torch, and
     "mamba-ssm" is the reference with its Mamba blocks on that package.
+
+    The CPU kernels run on `threads` threads, by default as many as torch's. Train with
+    `torch.set_num_threads(1)` and `threads` set: torch's idle threads spin on the same cores.
     """
 
-    def __init__(self, config: DisenMambaConfig, backend: Backend = "kernels") -> None:
+    def __init__(
+        self, config: DisenMambaConfig, backend: Backend = "kernels", threads: int | None = None
+    ) -> None:
         super().__init__()
         self.config = config
         self.backend = backend
+        self.threads = threads
         shape = (config.packets, config.length, config.width)
         self.position: Tensor
         if config.objective == "reconstruct":
@@ -100,7 +106,7 @@ class DisenMamba(nn.Module):
         self.config.check_input("masked", shown.shape, targets.shape)
         encoded = self._encode(shown)
         if encoded.cpu_ends is not None:
-            total = cpu.surprise(encoded.cpu_ends, encoded.h, targets)[0].sum()
+            total = cpu.surprise(encoded.cpu_ends, encoded.h, targets, self._threads())[0].sum()
         else:
             # On a GPU, picking out the targets would stall the host and rule out CUDA graphs.
             logits, wanted = self._classify(encoded.h).flatten(0, 1), targets.flatten().long()
@@ -119,11 +125,14 @@ class DisenMamba(nn.Module):
         self.config.check_input("masked", shown.shape, targets.shape)
         encoded = self._encode(shown)
         if encoded.cpu_ends is not None:
-            return cpu.surprise(encoded.cpu_ends, encoded.h, targets)
+            return cpu.surprise(encoded.cpu_ends, encoded.h, targets, self._threads())
         log_p = self._classify(encoded.h).unflatten(1, shown.shape[1:]).log_softmax(-1)
         nll = -log_p.gather(-1, targets.clamp_min(0).long()[..., None])[..., 0]
         entropy = -(log_p.exp() * log_p).sum(-1).detach()
         return nll.where(targets >= 0, 0), entropy.where(targets >= 0, 0)
+
+    def _threads(self) -> int:
+        return self.threads or torch.get_num_threads()
 
     def _run_layers(self, tokens: Tensor) -> tuple[Tensor, list[Representations]]:
         h, layers = self.embed(tokens), []
@@ -142,7 +151,7 @@ class DisenMamba(nn.Module):
         weights = dict(self.named_parameters()) | {"position": self.position}
         folded = fold(weights, self.config, torch, Tensor.detach)
         if tokens.is_cpu:
-            h, sums = cpu.encode(self.config, folded, tokens)
+            h, sums = cpu.encode(self.config, folded, tokens, self._threads())
         else:
             from oddflow.models.disenmamba.gpu import autograd as gpu
 

@@ -1,7 +1,6 @@
-"""The numba kernels as differentiable torch functions, on as many threads as torch uses.
+"""The numba kernels as differentiable torch functions.
 
-Every operation on a whole batch happens in a kernel. Torch sees only weights, which are too small
-to wake its own threads; those would spin on the cores that the kernels need.
+Every costly operation on a whole batch happens in a kernel, so torch needs only one thread.
 """
 
 from collections.abc import Sequence
@@ -21,16 +20,18 @@ from oddflow.models.disenmamba.cpu.threads import in_parts
 from oddflow.models.disenmamba.fold import Blocks, Ends, FeedForwards, Folded
 
 
-def encode(config: DisenMambaConfig, folded: Folded, tokens: Tensor) -> tuple[Tensor, Tensor]:
+def encode(
+    config: DisenMambaConfig, folded: Folded, tokens: Tensor, threads: int
+) -> tuple[Tensor, Tensor]:
     """The last layer's [flows, tokens, width], and gated outputs summed: [flows, blocks, inner]."""
     weights = (*folded.blocks, *folded.feed_forwards, *folded.ends)
-    h, sums = _Encode.apply(config, folded, tokens, *weights)
+    h, sums = _Encode.apply(config, folded, tokens, threads, *weights)
     return h, sums
 
 
-def surprise(ends: Ends, h: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def surprise(ends: Ends, h: Tensor, targets: Tensor, threads: int) -> tuple[Tensor, Tensor]:
     """Negative log-likelihood, and entropy. Only the first has a gradient."""
-    nll, entropy = _Surprise.apply(h, targets, ends.head, ends.head_bias)
+    nll, entropy = _Surprise.apply(h, targets, threads, ends.head, ends.head_bias)
     return nll, entropy
 
 
@@ -53,8 +54,14 @@ def _summed(parts: list[list[Floats]], shapes: Sequence[torch.Size]) -> list[Ten
 class _Encode(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, config: DisenMambaConfig, folded: Folded, tokens: Tensor, *weights: Tensor
+        ctx: Any,
+        config: DisenMambaConfig,
+        folded: Folded,
+        tokens: Tensor,
+        threads: int,
+        *weights: Tensor,
     ) -> tuple[Tensor, Tensor]:
+        ctx.threads = threads
         encoder = Encoder(
             config,
             Blocks(*_arrays(*folded.blocks)),
@@ -66,7 +73,7 @@ class _Encode(torch.autograd.Function):
         in_parts(
             lambda at: encoder.forward(flows[at], _part(trace, at)),
             len(flows),
-            torch.get_num_threads(),
+            ctx.threads,
         )
         ctx.saved = (
             encoder,
@@ -86,23 +93,24 @@ class _Encode(torch.autograd.Function):
         parts = in_parts(
             lambda at: encoder.backward(back, flows[at], _part(trace, at), d_h[at], d_gated[at]),
             len(flows),
-            torch.get_num_threads(),
+            ctx.threads,
         )
-        return None, None, None, *_summed(parts, shapes)
+        return None, None, None, None, *_summed(parts, shapes)
 
 
 class _Surprise(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, h: Tensor, targets: Tensor, head: Tensor, bias: Tensor
+        ctx: Any, h: Tensor, targets: Tensor, threads: int, head: Tensor, bias: Tensor
     ) -> tuple[Tensor, Tensor]:
+        ctx.threads = threads
         classifier = Classifier(*_arrays(head, bias))
         (rows,), wanted = _arrays(h), checked(targets.numpy(), targets=True).copy()
         nll, entropy = (np.zeros(targets.shape, np.float32) for _ in range(2))
         in_parts(
             lambda at: classifier.forward(rows[at], wanted[at], nll[at], entropy[at]),
             len(rows),
-            torch.get_num_threads(),
+            ctx.threads,
         )
         ctx.saved = classifier, rows, wanted, [head.shape, bias.shape]
         results = torch.from_numpy(nll), torch.from_numpy(entropy)
@@ -117,6 +125,6 @@ class _Surprise(torch.autograd.Function):
         parts = in_parts(
             lambda at: classifier.backward(rows[at], wanted[at], weights[at], d_h[at]),
             len(rows),
-            torch.get_num_threads(),
+            ctx.threads,
         )
-        return torch.from_numpy(d_h), None, *_summed(parts, shapes)
+        return torch.from_numpy(d_h), None, None, *_summed(parts, shapes)

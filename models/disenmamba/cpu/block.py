@@ -72,8 +72,9 @@ def _select(
             x = load(block.taps_bias, 0, e)
             for k in range(taps):
                 x += load(block.taps, k, e) * load(work.projected, halo + t + 1 - taps + k, e)
-            store(work.convolved, t, e, x)
-            store(work.u, t, e, x * sigmoid(x))
+            share = sigmoid(x)
+            store(work.opening, t, e, share)
+            store(work.u, t, e, x * share)
     matmul(work.u, block.select, work.selection, count, SET)
 
 
@@ -135,7 +136,7 @@ def _convolution_backward(
     for e in range(0, inner, LANES):
         d_bias = spread(0.0)
         for t in range(count):
-            share = sigmoid(load(work.convolved, t, e))
+            share = load(work.opening, t, e)
             d_x = load(d.u, t, e) * (share + load(work.u, t, e) * (1.0 - share))
             store(d.u, t, e, d_x)
             d_bias += d_x

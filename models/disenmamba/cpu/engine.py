@@ -46,7 +46,7 @@ class CpuEngine:
     def surprise(
         self, shown: NDArray[np.integer], targets: NDArray[np.integer]
     ) -> tuple[Floats, Floats]:
-        """Each target's negative log-likelihood and the prediction's entropy; 0 where targets < 0."""
+        """Each target's negative log-likelihood and predicted entropy; 0 where targets < 0."""
         self.config.check_input("masked", shown.shape, targets.shape)
         wanted = checked(targets, targets=True)
         nll, entropy = np.zeros((2, *targets.shape), np.float32)

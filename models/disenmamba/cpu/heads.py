@@ -37,7 +37,7 @@ IMPOSSIBLE_LOGIT = -1e4
 
 @routine
 def _predict(head: Floats, bias: Floats, h: Floats, asked: Indices, rows: RowWork) -> None:
-    """For rows `asked` of h: logits less their largest in rows.hidden, their exp in rows.d_hidden."""
+    """Put logits, less their largest, in rows.hidden, and their exp in rows.d_hidden."""
     for t in range(len(asked)):
         for column in range(0, h.shape[1], LANES):
             store(rows.normal, t, column, load(h, asked[t], column))

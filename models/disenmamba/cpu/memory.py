@@ -24,10 +24,10 @@ class BlockWork(NamedTuple):
 
     inputs: Floats
     projected: Floats
-    convolved: Floats
+    opening: Floats  # the sigmoid inside the convolution's activation
     u: Floats
     selection: Floats
-    raw_step: Floats
+    unit_decay: Floats  # exp(-step)
     step: Floats
     y: Floats
     outputs: Floats
@@ -42,9 +42,10 @@ class BlockGradients(NamedTuple):
     projected: Floats
     u: Floats
     selection: Floats
+    step: Floats
     y: Floats
     state: Floats
-    lanes: Floats  # One token's gradient of the selection, before its lanes are summed.
+    lanes: Floats  # One token's gradients of B and C, before their lanes are summed.
 
 
 class RowWork(NamedTuple):
@@ -105,10 +106,10 @@ def block_work(config: DisenMambaConfig) -> BlockWork:
     return BlockWork(
         inputs=empty(rows, config.width),
         projected=empty(rows, 2 * inner),
-        convolved=empty(CHUNK, inner),
+        opening=empty(CHUNK, inner),
         u=empty(CHUNK, inner),
         selection=empty(CHUNK, round_up(2 * state + config.step_rank)),
-        raw_step=empty(CHUNK, inner),
+        unit_decay=empty(CHUNK, inner),
         step=empty(CHUNK, inner),
         y=empty(CHUNK, inner),
         outputs=empty(CHUNK, config.width),
@@ -119,9 +120,9 @@ def block_work(config: DisenMambaConfig) -> BlockWork:
 
 def block_gradients(config: DisenMambaConfig, work: BlockWork) -> BlockGradients:
     return BlockGradients(
-        *zeros_like([work.inputs, work.projected, work.u, work.selection, work.y]),
+        *zeros_like([work.inputs, work.projected, work.u, work.selection, work.step, work.y]),
         state=empty(config.state, config.inner),
-        lanes=empty(work.selection.shape[1], LANES),
+        lanes=padded(np.zeros((round_up(2 * config.state), LANES), np.float32)),
     )
 
 

@@ -1,0 +1,1 @@
+"""DisenMamba's Triton kernels. Import this only on the GPU path."""
