@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oddflow.models.disenmamba.config import DisenMambaConfig
+from oddflow.models.disenmamba.config import CLASSES, EMBEDDING_TAPS, TOKENS, DisenMambaConfig
 from oddflow.models.disenmamba.positions import sine_cosine
 
 Array = Any  # A NumPy array or a torch tensor.
@@ -63,6 +63,7 @@ def fold(
     stop_gradient: Callable[[Array], Array] = lambda array: array,
 ) -> Folded:
     """Fold a state dict. `xp` is the module of its arrays: numpy or torch."""
+    _check_shapes(weights, config)
     layers, views = range(config.layers), range(config.views)
 
     def by_layer(name: str) -> Array:
@@ -105,6 +106,46 @@ def fold(
     )
     ends = _ends(weights, config, xp)
     return Folded(blocks, feed_forwards, ends, merge(fuse_backward), view_projection)
+
+
+def _check_shapes(weights: Mapping[str, Array], config: DisenMambaConfig) -> None:
+    """The kernels check no bounds, so weights and sizes must agree."""
+    width, inner, hidden, masked = (
+        config.width,
+        config.inner,
+        config.feed_forward,
+        config.objective == "masked",
+    )
+    outputs = CLASSES if masked else 1
+    expected = {
+        "embedding.weight": (TOKENS, width) if masked else (width, 1, EMBEDDING_TAPS),
+        "head.weight": (outputs, width),
+        "head.bias": (outputs,),
+    }
+    if masked:
+        expected["position"] = (config.packets, config.length, width)
+    block = {
+        "in_proj.weight": (2 * inner, width),
+        "conv1d.weight": (inner, 1, config.conv),
+        "conv1d.bias": (inner,),
+        "x_proj.weight": (2 * config.state + config.step_rank, inner),
+        "dt_proj.weight": (inner, config.step_rank),
+        "dt_proj.bias": (inner,),
+        "A_log": (inner, config.state),
+        "D": (inner,),
+        "out_proj.weight": (width, inner),
+    }
+    # Stacking holds every other layer and block to the shapes of the last.
+    last = f"layers.{config.layers - 1}"
+    expected |= {f"{last}.blocks.{config.views - 1}.{name}": shape for name, shape in block.items()}
+    expected |= {
+        f"{last}.widen.weight": (hidden, width),
+        f"{last}.narrow.weight": (width, hidden),
+        f"{last}.narrow.bias": (width,),
+    }
+    for name, shape in expected.items():
+        if name not in weights or weights[name].shape != shape:
+            raise ValueError(f"the weights do not fit the sizes: {name} should have shape {shape}")
 
 
 def _fuse(
