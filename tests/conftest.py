@@ -1,5 +1,7 @@
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,4 +32,14 @@ def shared():
     folder = ROOT.parent / "shared"
     if not folder.is_dir():
         pytest.skip("the public captures are not beside this checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained_model(tmp_path_factory):
+    """A model folder, trained briefly on the sample of normal traffic."""
+    folder = tmp_path_factory.mktemp("model")
+    capture = ROOT / "samples" / "normal.pcap.gz"
+    command = ["train", capture, "--out", folder, "--effort", "0.15", "--device", "cpu"]
+    subprocess.run([sys.executable, "-m", "oddflow", *command], check=True)
     return folder

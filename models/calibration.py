@@ -1,0 +1,85 @@
+"""Turns raw scores into -log10 of the share of normal flows that score as high."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oddflow.models.results import DETECTORS
+
+Scores = NDArray[np.float32]
+
+KNOTS = 200
+TAIL_SHARE = 0.02  # of the held-out flows, from which the exponential tail is fitted
+FEWEST_IN_TAIL = 10
+BLEND_RESOLUTION = 0.25
+
+
+@dataclass(frozen=True)
+class Tail:
+    """A rising line through (raw, score) points, and straight beyond the last."""
+
+    raw: list[float]
+    score: list[float]
+    decade: float  # the rise in raw score that makes a flow ten times rarer, beyond the last
+
+    @staticmethod
+    def fit(held_out: Scores, resolution: float) -> Tail:
+        """No rise in raw score smaller than `resolution` may make a flow ten times rarer.
+
+        That keeps rounding, which differs between devices, from carrying a crowd of like flows
+        over a threshold. It only ever lowers a score.
+        """
+        ordered = np.sort(held_out).astype(np.float64)
+        count = len(ordered)
+        in_tail = min(max(FEWEST_IN_TAIL, round(TAIL_SHARE * count)), count - 1)
+        ranks = np.geomspace(count, in_tail + 1, KNOTS).round().astype(int)
+        raw = np.unique(ordered[count - ranks])
+        as_high = count - np.searchsorted(ordered, raw)
+        excess = ordered[ordered > raw[-1]] - raw[-1]
+        raw = np.append(raw, raw[-1])
+        score = np.log10((count + 1) / (np.append(as_high, len(excess)) + 1))
+        raw = np.maximum.accumulate(raw - score * resolution) + score * resolution
+        decade = max(excess.mean() * np.log(10) if len(excess) else 0.0, resolution)
+        return Tail(raw.tolist(), score.tolist(), float(decade))
+
+    def __call__(self, raw: Scores) -> Scores:
+        beyond = np.maximum(raw - self.raw[-1], 0) / self.decade
+        score: NDArray[np.float64] = np.interp(raw, self.raw, self.score) + beyond
+        return score.astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    tails: dict[str, Tail]  # by detector
+    weights: dict[str, float]  # by detector; they sum to 1
+    blend: Tail
+
+    @staticmethod
+    def fit(held_out: Scores, tails: dict[str, Tail], weights: dict[str, float]) -> Calibration:
+        """`held_out` is raw, [flow, detector]."""
+        blended = _blend(detector_scores(held_out, tails), weights)
+        return Calibration(tails, weights, Tail.fit(blended, BLEND_RESOLUTION))
+
+    def __call__(self, raw: Scores) -> tuple[Scores, Scores]:
+        """The verdict's score and each detector's. Without the networks, the neighbours decide."""
+        scores = detector_scores(raw, self.tails)
+        verdict = self.blend(_blend(scores, self.weights))
+        unseen = np.isnan(scores[:, DETECTORS.index("disenmamba")])
+        return np.where(unseen, scores[:, DETECTORS.index("neighbours")], verdict), scores
+
+
+def detector_scores(raw: Scores, tails: dict[str, Tail]) -> Scores:
+    scores = np.full_like(raw, np.nan)
+    for name, tail in tails.items():
+        scores[:, DETECTORS.index(name)] = tail(raw[:, DETECTORS.index(name)])
+    return scores
+
+
+def _blend(scores: Scores, weights: dict[str, float]) -> Scores:
+    blended: Scores = np.sum(
+        [weight * scores[:, DETECTORS.index(name)] for name, weight in weights.items()], axis=0
+    )
+    return blended

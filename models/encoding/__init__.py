@@ -1,0 +1,1 @@
+"""Flow heads to the token grids that the detectors read."""

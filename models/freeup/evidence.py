@@ -1,0 +1,55 @@
+"""Normal inverse-gamma evidence about a reconstruction. Equation numbers are the paper's."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+FLOOR = 1e-4  # keeps v, alpha - 1 and beta away from zero, where the losses have poles
+
+
+class Evidence(NamedTuple):
+    """NIG(mean, v, alpha, beta). The last three broadcast against the mean."""
+
+    mean: Tensor
+    v: Tensor
+    alpha: Tensor
+    beta: Tensor
+
+    @staticmethod
+    def from_head(mean: Tensor, raw: Tensor) -> Evidence:
+        """`raw` has v, alpha and beta along its second axis, before their bounds are applied."""
+        v, alpha, beta = (functional.softplus(raw.float()) + FLOOR).unbind(1)
+        return Evidence(mean, v, alpha + 1, beta)
+
+    def fuse(self, other: Evidence) -> Evidence:
+        """Equations 12 to 15."""
+        v = self.v + other.v
+        mean = (self.v * self.mean + other.v * other.mean) / v
+        spread = self.v * (self.mean - mean) ** 2 + other.v * (other.mean - mean) ** 2
+        alpha = self.alpha + other.alpha + 0.5
+        return Evidence(mean, v, alpha, self.beta + other.beta + spread / 2)
+
+    def uncertainty(self) -> Tensor:
+        """Equations 9 and 18: the variance of the mean."""
+        return self.beta / (self.v * (self.alpha - 1))
+
+    def surprise(self, x: Tensor) -> Tensor:
+        """How much less likely `x` is than the mean, in nats: the part of `nll` that `x` moves."""
+        return (self.alpha + 0.5) * torch.log1p((x - self.mean) ** 2 * self.v / self._omega())
+
+    def nll(self, x: Tensor) -> Tensor:
+        """Equation 10: the negative log-likelihood of a Student-t."""
+        at_mean = 0.5 * torch.log(math.pi * self._omega() / self.v)
+        return at_mean + self.alpha.lgamma() - (self.alpha + 0.5).lgamma() + self.surprise(x)
+
+    def penalty(self, x: Tensor) -> Tensor:
+        """Equation 11."""
+        return (x - self.mean).abs() * (2 * self.v + self.alpha)
+
+    def _omega(self) -> Tensor:
+        return 2 * self.beta * (1 + self.v)

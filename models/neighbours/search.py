@@ -1,0 +1,127 @@
+"""Exact nearest neighbours among field grids.
+
+Two grids differ at a position by the gap between their tokens, up to the field's reach, times
+the position's importance. Distances are whole numbers, so every device gives the same ones.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from oddflow.models.encoding.fields import ABSENT, IMPORTANCE, POSITIONS, REACH
+from oddflow.models.encoding.grid import encode, measure, tokens_of
+from oddflow.models.encoding.sheet import VALUE
+from oddflow.traffic.heads import Heads
+
+Grids = NDArray[np.int16]
+
+NEAREST = 3  # flows whose distances make the score
+MAX_GRIDS = 8192
+UNIT = 96  # the distance that a whole difference makes at a position of importance 1
+STEP = np.maximum(np.round(UNIT * IMPORTANCE / REACH), 1).astype(np.int16)
+FAR = ABSENT + REACH.max()  # stands for ABSENT, out of every token's reach
+TILE = 16  # grids that share one bounding box
+_BEYOND = np.iinfo(np.int32).max
+
+
+def spread(grids: Grids) -> Grids:
+    return np.where(grids == ABSENT, FAR, grids)
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """One normal flow's measured values for each distinct grid, and how many flows had it."""
+
+    values: NDArray[np.int32]
+    counts: NDArray[np.int32]
+
+    @staticmethod
+    def fit(heads: Heads, seed: int) -> Neighbours:
+        grids = encode(heads)
+        # Sorted by the positions that count most, so that the grids in one tile are alike.
+        order = np.argsort(-IMPORTANCE, kind="stable")
+        rows = np.ascontiguousarray(grids[:, order], ">u2").view(f"V{2 * POSITIONS}").ravel()
+        _, first, counts = np.unique(rows, return_index=True, return_counts=True)
+        if len(first) > MAX_GRIDS:
+            rng = np.random.default_rng(seed)
+            kept = np.sort(rng.choice(len(first), MAX_GRIDS, False, counts / counts.sum()))
+            first, counts = first[kept], counts[kept]
+        values = measure(heads.take(first))[..., VALUE]
+        return Neighbours(values.copy(), counts.astype(np.int32))
+
+    @cached_property
+    def grids(self) -> Grids:
+        return np.ascontiguousarray(tokens_of(self.values))
+
+    @cached_property
+    def _tiles(self) -> tuple[Grids, Grids, Grids]:
+        grids = spread(self.grids)
+        starts = np.arange(0, len(grids), TILE)
+        return grids, np.minimum.reduceat(grids, starts), np.maximum.reduceat(grids, starts)
+
+    def nearest(self, grids: Grids, count: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """Distances to the nearest distinct grids, nearest first, and their indices."""
+        shape = (len(grids), min(count, len(self.grids)))
+        distances, indices = np.full(shape, _BEYOND, np.int32), np.zeros(shape, np.int32)
+        _search(spread(grids), *self._tiles, REACH, STEP, distances, indices)
+        return distances, indices
+
+    def mean_distance(
+        self, distances: NDArray[np.int32], indices: NDArray[np.int32], flows: int = NEAREST
+    ) -> NDArray[np.float32]:
+        """The mean distance to the nearest flows, where a grid counts once for each of its flows."""
+        taken = np.diff(np.minimum(self.counts[indices].cumsum(1), flows), axis=1, prepend=0)
+        mean: NDArray[np.float64] = (distances * taken).sum(1) / taken.sum(1)
+        return (mean / UNIT).astype(np.float32)
+
+    def score(self, grids: Grids) -> NDArray[np.float32]:
+        return self.mean_distance(*self.nearest(grids, NEAREST))
+
+
+# The casts keep the sums in 16-bit lanes, which the weights cannot overflow.
+@njit(cache=True, nogil=True, inline="always")
+def _distance(grid: Grids, low: Grids, high: Grids, reach: Grids, step: Grids) -> int:
+    """From a grid to the nearest point of a box."""
+    total = np.int16(0)
+    for at in range(POSITIONS):
+        gap = max(np.int16(low[at] - grid[at]), np.int16(grid[at] - high[at]), np.int16(0))
+        total = np.int16(total + np.int16(min(gap, reach[at]) * step[at]))
+    return int(total)
+
+
+@njit(cache=True, nogil=True)
+def _search(
+    queries: Grids,
+    grids: Grids,
+    lows: Grids,
+    highs: Grids,
+    reach: Grids,
+    step: Grids,
+    distances: NDArray[np.int32],
+    indices: NDArray[np.int32],
+) -> None:
+    """Looks in the most promising tile, then in each other one that could hold a nearer grid."""
+    tiles, last = len(lows), distances.shape[1] - 1
+    bounds = np.empty(tiles, np.int32)
+    for row in range(len(queries)):
+        query, best, found = queries[row], distances[row], indices[row]
+        for tile in range(tiles):
+            bounds[tile] = _distance(query, lows[tile], highs[tile], reach, step)
+        first = bounds.argmin()
+        for turn in range(tiles):
+            tile = (first + turn) % tiles
+            if bounds[tile] >= best[last]:
+                continue
+            for index in range(tile * TILE, min((tile + 1) * TILE, len(grids))):
+                distance = _distance(query, grids[index], grids[index], reach, step)
+                if distance < best[last]:
+                    place = last
+                    while place and best[place - 1] > distance:
+                        best[place], found[place] = best[place - 1], found[place - 1]
+                        place -= 1
+                    best[place], found[place] = distance, index

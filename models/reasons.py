@@ -1,0 +1,122 @@
+"""Says which fields make a flow odd, by comparing it with the normal flows most like it."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oddflow.models.cache import fingerprints
+from oddflow.models.encoding import fields as f
+from oddflow.models.encoding import grid
+from oddflow.models.encoding.sheet import MISSING, PACKET, START, VALUE, Sheet
+from oddflow.models.neighbours.search import FAR, UNIT, Grids, Neighbours, spread
+from oddflow.models.results import Reason
+from oddflow.models.wording import NAME_IN, WORDS
+from oddflow.traffic.heads import Heads
+
+Floats = NDArray[np.float32]
+
+MOST_REASONS = 3
+WEAKEST_SHARE = 0.25  # of the first reason's oddness, below which no further one is given
+COMPARED = 12  # distinct normal grids
+CLOSENESS = 1.0  # a grid this much further than the nearest counts 1/e as much
+FLOWS_AT_ONCE = 256
+SAMPLED = 512
+
+_NAMES = [field.name for field in f.FIELDS]
+# A reason is given once for a field, however many packets or bytes have it.
+_GROUPS = [np.flatnonzero(np.array(_NAMES) == name) for name in dict.fromkeys(_NAMES)]
+_IS_BYTE = np.isin(_NAMES, ["payload", "name"])
+# Oddness is nearly the same in every packet; the slope breaks ties towards the first.
+_EMPHASIS = np.where(_IS_BYTE, 0.8, 1) * f.IMPORTANCE**0.03
+
+
+def _difference(first: Grids, second: Grids) -> Floats:
+    """From 0 for equal tokens to 1 for wholly different ones."""
+    return (np.minimum(np.abs(first - second), f.REACH) / f.REACH.astype(np.float32)).astype(
+        np.float32
+    )
+
+
+class Explainer:
+    def __init__(self, neighbours: Neighbours) -> None:
+        self._neighbours = neighbours
+        self._grids = spread(neighbours.grids)
+
+    @cached_property
+    def _rarity(self) -> Floats:
+        """[position, token]: -log of the chance that a normal flow departs from its like so.
+
+        It is high for a field that seldom differs between like flows, and for a rare value.
+        """
+        grids = self._grids
+        sample = slice(None, None, -(-len(grids) // SAMPLED))
+        nearest = self._neighbours.nearest(self._neighbours.grids[sample], 2)[1][:, -1]
+        both = (grids[sample] != FAR) & (grids[nearest] != FAR)
+        departures = (_difference(grids[sample], grids[nearest]) * both).sum(0)
+        changes = (departures + 0.5) / (both.sum(0) + 10)
+        seen = np.stack([np.bincount(column, minlength=FAR + 1) for column in grids.T])
+        seen[:, FAR] = 0
+        kinds = (seen > 0).sum(1, keepdims=True) + 1
+        # Witten-Bell: a field that has shown many values is likely to show a new one.
+        share = np.where(seen, seen, kinds / 4) / (seen.sum(1, keepdims=True) + kinds)
+        rarity: Floats = -np.log(changes[:, None] * np.sqrt(share)).astype(np.float32)
+        return rarity
+
+    def oddness(self, tokens: Grids) -> tuple[Floats, NDArray[np.int32]]:
+        """How odd each field is, and the normal grid that has its usual value: [flow, position]."""
+        distances, indices = self._neighbours.nearest(tokens, COMPARED)
+        weights = np.exp((distances[:, :1] - distances) / np.float32(CLOSENESS * UNIT))
+        weights *= np.sqrt(self._neighbours.counts[indices])
+        weights = (weights / weights.sum(1, keepdims=True)).astype(np.float32)[:, None]
+        flows, likes = spread(tokens), self._grids[indices]
+        usual = indices[np.arange(len(tokens)), weights[:, 0].argmax(1)]
+        differs = (weights @ _difference(flows[:, None], likes))[:, 0]
+        varies = (weights @ _difference(self._grids[usual][:, None], likes))[:, 0]
+        # A field that like flows lack follows from some other difference, which is the cause.
+        comparable = np.where(self._grids[usual] == FAR, 0.3, 1)
+        rarity = self._rarity[np.arange(f.POSITIONS), flows]
+        # The floor leaves the rarest fields to speak for a flow that training saw, but seldom.
+        oddness = (differs * (1 - varies / 2) + 0.01) * comparable * rarity * _EMPHASIS
+        return np.where(flows == FAR, 0, oddness).astype(np.float32), usual
+
+    def reasons(self, heads: Heads) -> list[list[Reason]]:
+        reasons = []
+        for start in range(0, len(heads), FLOWS_AT_ONCE):
+            sheets = grid.measure(heads.slice(start, start + FLOWS_AT_ONCE))
+            tokens = grid.tokens_of(sheets[..., VALUE])
+            _, first, repeats = np.unique(fingerprints(tokens), True, True)
+            oddness, usual = self.oddness(tokens[first])
+            chosen, usual_values = _oddest(oddness), self._neighbours.values[usual]
+            for sheet, row in zip(sheets, repeats.tolist(), strict=True):
+                reasons.append([_word(sheet, at, usual_values[row, at]) for at in chosen[row]])
+        return reasons
+
+
+def _oddest(oddness: Floats) -> list[list[int]]:
+    """Each flow's oddest positions, one for each field."""
+    best = np.stack([group[oddness[:, group].argmax(1)] for group in _GROUPS], axis=1)
+    strength = np.take_along_axis(oddness, best, 1)
+    order = np.argsort(-strength, axis=1, kind="stable")[:, :MOST_REASONS]
+    best, strength = np.take_along_axis(best, order, 1), np.take_along_axis(strength, order, 1)
+    counts = (strength >= WEAKEST_SHARE * strength[:, :1]).sum(1)
+    return [row[:count] for row, count in zip(best.tolist(), counts.tolist(), strict=True)]
+
+
+def _word(sheet: Sheet, position: int, usual: int) -> Reason:
+    name = _NAMES[position]
+    if name == "dest_port" and sheet[f.SOURCE_PORT, VALUE] == MISSING:
+        name = "icmp_type"
+    words, cell = WORDS[name], sheet[position].tolist()
+    value = words.value(cell[VALUE]) if words.value else ""
+    text = words.odd.format(value, name=NAME_IN[sheet[f.APPLICATION, VALUE]], offset=cell[START])
+    if usual == MISSING:
+        text += "; like flows have none"
+    elif words.value and usual != cell[VALUE]:
+        text += f"; usually {words.value(int(usual))}"
+    elif words.value:
+        text += "; rare on this network"
+    packet = cell[PACKET] + 1
+    return Reason(packet=packet, field=name, text=f"packet {packet}, {text}")

@@ -1,0 +1,172 @@
+"""`oddflow train` and `oddflow calibrate`"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from oddflow.cli.options import (
+    Captures,
+    Device,
+    DeviceOption,
+    JsonOption,
+    ModelOption,
+    TzspPortsOption,
+    traffic_options,
+)
+from oddflow.cli.tables import FlowTable, show_summary
+from oddflow.cli.terminal import note, write
+from oddflow.settings import SettingsError
+
+if TYPE_CHECKING:
+    from oddflow.training.sample import Sample
+    from oddflow.training.train import Watcher
+
+OUTLIERS_SHOWN = 10
+
+
+class PresetName(StrEnum):
+    default = "default"
+    paper = "paper"
+
+
+PresetOption = Annotated[
+    PresetName,
+    typer.Option(
+        case_sensitive=False,
+        help="default detects best and trains on a CPU. paper is both models as published.",
+    ),
+]
+SeedOption = Annotated[int, typer.Option(metavar="N", min=0, max=2**32 - 1, help="Random seed.")]
+EffortOption = Annotated[
+    float,
+    typer.Option(metavar="X", gt=0, max=100, help="Scales the number of training steps."),
+]
+MaxFlowsOption = Annotated[
+    int,
+    typer.Option(metavar="N", min=100, help="A larger input is sampled evenly down to this."),
+]
+AblationOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--ablation",
+        metavar="NAME",
+        help="A variant from the papers' ablation tables, such as no_low_rank or sum_fusion.",
+    ),
+]
+
+
+def train(
+    captures: Captures,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The model folder to write.")],
+    preset: PresetOption = PresetName.default,
+    seed: SeedOption = 0,
+    effort: EffortOption = 1.0,
+    max_flows: MaxFlowsOption = 50_000,
+    ablations: AblationOption = None,
+    device: DeviceOption = Device.auto,
+    as_json: JsonOption = False,
+    tzsp_ports: TzspPortsOption = None,
+) -> None:
+    """Learn a network's normal traffic. Run it again to resume after an interrupt."""
+    from oddflow.models.engines import choose_device
+    from oddflow.models.presets import PRESETS
+
+    chosen, where = PRESETS[preset].ablated(ablations or []), choose_device(device)
+    sample = _draw(captures, chosen.snap_bytes, max_flows, seed, tzsp_ports)
+
+    from oddflow.training.train import Trainer
+
+    with _progress_bars() as watcher:
+        Trainer(sample, chosen, seed, where, effort).train(out, watcher)
+    _report(out, sample, as_json)
+
+
+def calibrate(
+    captures: Captures,
+    model: ModelOption = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where to write.  [default: --model]")
+    ] = None,
+    max_flows: MaxFlowsOption = 50_000,
+    device: DeviceOption = Device.auto,
+    as_json: JsonOption = False,
+    tzsp_ports: TzspPortsOption = None,
+) -> None:
+    """Refit a model's thresholds and neighbours on new normal traffic, in seconds."""
+    from oddflow.models import folder
+    from oddflow.models.engines import choose_device
+    from oddflow.training.calibrate import calibrate as refit
+
+    if not (out := out or model):
+        raise SettingsError("give --model, or --out to calibrate a copy of the starter weights")
+    old, where = folder.read(model or folder.STARTER)[1], choose_device(device)
+    sample = _draw(captures, old.networks.preset.snap_bytes, max_flows, 0, tzsp_ports)
+    calibration, neighbours = refit(old.networks, sample, where, seed=0)
+    trained_on = {**old.trained_on, "calibrated_on": sample.describe()}
+    new = replace(old, calibration=calibration, neighbours=neighbours, trained_on=trained_on)
+    folder.write(out, new)
+    _report(out, sample, as_json)
+
+
+def _draw(
+    captures: list[Path], snap_bytes: int, limit: int, seed: int, tzsp_ports: list[int] | None
+) -> "Sample":
+    from oddflow.captures import CaptureReader
+    from oddflow.models.results import DEFAULT_FALSE_ALARM_RATE
+    from oddflow.training.sample import Sample
+
+    reader = CaptureReader(captures, traffic_options(tzsp_ports, snap_bytes=snap_bytes))
+    sample = Sample.draw(reader, limit, seed)
+    show_summary(asdict(reader.summary()))
+    held_out = len(sample.split()[1])
+    if sample.flows_seen > limit:
+        note(f"Using an even sample of {limit:,} flows.")
+    if held_out * DEFAULT_FALSE_ALARM_RATE < 1:
+        note(
+            f"These are few flows: false-alarm rates below 1 in {held_out:,} will be estimates. "
+            "10,000 flows or more, over a whole day, give better thresholds."
+        )
+    return sample
+
+
+@contextmanager
+def _progress_bars() -> Iterator["Watcher"]:
+    from rich.console import Console
+    from rich.progress import Progress, TaskID
+
+    from oddflow.training.train import Watcher
+
+    tasks: dict[str, TaskID] = {}
+    with Progress(console=Console(stderr=True), refresh_per_second=2) as bars:
+
+        def show(network: str, step: int, steps: int) -> None:
+            if network not in tasks:
+                tasks[network] = bars.add_task(f"Training {network}")
+            bars.update(tasks[network], completed=step, total=steps)
+
+        yield Watcher(note, show)
+
+
+def _report(out: Path, sample: "Sample", as_json: bool) -> None:
+    from oddflow.models import folder
+    from oddflow.output import json_lines
+    from oddflow.training.outliers import least_like_the_rest
+
+    card, contents = folder.read(out)
+    assert contents.neighbours is not None
+    outliers = least_like_the_rest(sample.heads, contents.neighbours, OUTLIERS_SHOWN)
+    weights = contents.calibration.weights
+    if as_json:
+        write(json_lines([{**asdict(card), "weights": weights, "least_like_the_rest": outliers}]))
+        return
+    note(
+        "These flows look least like the rest. The model now takes them for normal, so check them:"
+    )
+    FlowTable().show(outliers)
+    shares = ", ".join(f"{name} {weight:.0%}" for name, weight in weights.items())
+    note(f"Wrote model {card.id} to {out}. Weights in the verdict: {shares}.")

@@ -1,0 +1,63 @@
+"""The loss of each network on a batch of encoded normal flows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from oddflow.models.disenmamba.network import DisenMamba
+from oddflow.models.encoding import fields
+from oddflow.models.freeup.network import FreeUp
+from oddflow.models.presets import Preset
+from oddflow.models.scoring import HALVES, hide, leading_bytes
+from oddflow.traffic.heads import HEAD_PACKETS
+
+Tokens = NDArray[Any]
+Objective = Callable[[Tokens, np.random.Generator], Tensor]
+
+NOISE_SHARE = 0.1
+SWAP_SHARE = 0.3
+
+
+def disenmamba_objective(network: DisenMamba, preset: Preset) -> Objective:
+    device = network.position.device
+
+    def masked(tokens: Tokens, rng: np.random.Generator) -> Tensor:
+        masks = HALVES[np.arange(len(tokens)) % len(HALVES)]
+        shown, targets = (torch.tensor(part, device=device) for part in hide(tokens, masks))
+        return network.masked_loss(shown, targets)
+
+    def reconstruct(tokens: Tokens, rng: np.random.Generator) -> Tensor:
+        return network.loss(torch.tensor(leading_bytes(tokens, preset), device=device))
+
+    return masked if preset.has_fields else reconstruct
+
+
+def freeup_objective(network: FreeUp, preset: Preset) -> Objective:
+    device = network.filter.device
+
+    def loss(tokens: Tokens, rng: np.random.Generator) -> Tensor:
+        # Made to repair fields, the autoencoders cannot learn to copy an odd flow faithfully.
+        shown = torch.tensor(_corrupt(tokens, rng), device=device) if preset.has_fields else None
+        return network.loss(torch.tensor(tokens, device=device), shown)
+
+    return loss
+
+
+def _corrupt(tokens: Tokens, rng: np.random.Generator) -> Tokens:
+    noisy = np.where(rng.random(tokens.shape) < NOISE_SHARE, rng.permutation(tokens), tokens)
+    donors = rng.permutation(tokens)
+    swapped = choose_fields(len(tokens), SWAP_SHARE, rng)
+    return np.where(swapped & (donors != fields.ABSENT) & (tokens != fields.ABSENT), donors, noisy)
+
+
+def choose_fields(flows: int, share: ArrayLike, rng: np.random.Generator) -> NDArray[np.bool_]:
+    """[flow, position]. A packet's field is chosen in all of the flow's packets, or in none."""
+    chosen = rng.random((flows, fields.ROWS, fields.COLUMNS)) < np.asarray(share)
+    chosen[:, :HEAD_PACKETS] = chosen[:, :1]
+    return chosen.reshape(flows, fields.POSITIONS)

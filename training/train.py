@@ -1,0 +1,86 @@
+"""From a sample of normal flows to a model folder."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from oddflow.models import folder
+from oddflow.models.disenmamba.network import DisenMamba
+from oddflow.models.freeup.network import FreeUp
+from oddflow.models.presets import Preset
+from oddflow.training.calibrate import calibrate
+from oddflow.training.checkpoint import Checkpoint
+from oddflow.training.export import export
+from oddflow.training.fit import Fit
+from oddflow.training.objectives import disenmamba_objective, freeup_objective
+from oddflow.training.recipes import RECIPES
+from oddflow.training.sample import Sample
+
+LONG_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class Watcher:
+    """Hears how training goes."""
+
+    note: Callable[[str], None] = lambda text: None
+    progress: Callable[[str, int, int], None] = lambda network, step, steps: None
+
+
+class Trainer:
+    """`effort` scales the number of steps. `device` is "cpu" or "cuda"."""
+
+    def __init__(
+        self, sample: Sample, preset: Preset, seed: int = 0, device: str = "cpu", effort: float = 1
+    ) -> None:
+        self._sample, self._preset, self._seed, self._device = sample, preset, seed, device
+        learned, held_out = (preset.encode(heads) for heads in sample.split())
+        torch.manual_seed(seed)
+        self.disenmamba = DisenMamba(preset.disenmamba).to(device)
+        torch.manual_seed(seed)
+        self.freeup = FreeUp(preset.freeup).to(device)
+        recipes = RECIPES[preset.name]
+        parts = {
+            "disenmamba": (self.disenmamba, disenmamba_objective(self.disenmamba, preset)),
+            "freeup": (self.freeup, freeup_objective(self.freeup, preset)),
+        }
+        self.fits = {
+            name: Fit(name, *part, recipes[name], learned, held_out, seed, effort)
+            for name, part in parts.items()
+        }
+        self._run = hashlib.sha256(repr((preset, recipes, seed, effort)).encode())
+        self._run.update(learned.data)
+        self._run.update(held_out.data)
+
+    def train(self, out: Path, watcher: Watcher, with_neighbours: bool = True) -> None:
+        """Writes the model to `out`, where it also keeps the checkpoint until then."""
+        folder.prepare(out)
+        checkpoint = Checkpoint(out / folder.CHECKPOINT, self._run.hexdigest()[:16])
+        if checkpoint:
+            watcher.note("Resuming the training that was interrupted.")
+        if self._device == "cpu":
+            self._say_if_long(watcher)
+        trained_on: dict[str, Any] = {**self._sample.describe(), "seed": self._seed}
+        for name, fit in self.fits.items():
+            trained_on[name] = fit.run(checkpoint, partial(watcher.progress, name))
+        networks = export(self._preset, self.disenmamba, self.freeup)
+        fitted = calibrate(networks, self._sample, self._device, self._seed, with_neighbours)
+        folder.write(out, folder.Contents(networks, *fitted, trained_on))
+        checkpoint.remove()
+
+    def _say_if_long(self, watcher: Watcher) -> None:
+        seconds = sum(fit.seconds_needed() for fit in self.fits.values())
+        if seconds > LONG_SECONDS:
+            hours = seconds / 3600
+            length = f"{hours / 24:.1f} days" if hours >= 24 else f"{hours:.1f} hours"
+            watcher.note(
+                f"Training the {self._preset.name} preset may take {length} on this CPU. "
+                "A GPU, or the default preset, takes minutes. An interrupted run resumes."
+            )
