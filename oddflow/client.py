@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from itertools import islice
+from pathlib import Path
 from typing import Any, Self
 from uuid import uuid4
 
 import httpx
 import orjson
 
+from oddflow.chunks import display_name, read_chunks
 from oddflow.errors import OddflowError
 from oddflow.lines import JSON_LINES, split_lines
 from oddflow.settings import SettingsError, clean_token
 
+CHUNK_BYTES = 16 << 20
 CONNECT_SECONDS = 10.0
 # A chunk may take longer than this. It is then sent again, and the gateway goes on with it.
 READ_SECONDS = 60.0
@@ -72,40 +74,46 @@ class Client:
         return self._json("PUT", "/thresholds", json=change)
 
     def score(
-        self, chunks: Iterable[bytes], false_alarm_rate: float | None = None
+        self, files: Sequence[str | Path], false_alarm_rate: float | None = None
     ) -> Iterator[dict[str, Any]]:
-        """A record for each flow of a capture, which may be cut into chunks at any byte."""
-        return map(orjson.loads, self.score_lines(chunks, false_alarm_rate))
+        """A record for each flow. The files, or "-", are read in this order as one capture."""
+        for lines in self.score_lines(files, false_alarm_rate):
+            yield from map(orjson.loads, lines)
 
     def score_lines(
-        self, chunks: Iterable[bytes], false_alarm_rate: float | None = None
-    ) -> Generator[bytes]:
-        """The same as `score`, with each record as one line of JSON."""
+        self, files: Sequence[str | Path], false_alarm_rate: float | None = None
+    ) -> Generator[list[bytes]]:
+        """The same as `score`, in batches, with each record still one line of JSON."""
         query: dict[str, Any] = {"stream": uuid4().hex, "seq": 0}
         if false_alarm_rate is not None:
             query["false_alarm_rate"] = false_alarm_rate
         try:
-            for chunk in chunks:
-                yield from self._send_chunk(chunk, query)
+            for name, chunk, extra in _requests(files):
+                try:
+                    yield from self._send_chunk(chunk, query | extra)
+                except ServiceError as error:
+                    if error.status in (400, 413):
+                        raise ServiceError(f"{name}: {error}", error.status) from None
+                    raise
                 query["seq"] += 1
-            yield from self._send_chunk(b"", {**query, "final": "true"})
         except BaseException:
             # Left open, the stream would hold its place on the gateway and end up as alerts.
             with suppress(httpx.HTTPError, RuntimeError):  # RuntimeError: already closed
                 self._http.delete("/score", params={"stream": query["stream"]}, timeout=1)
             raise
 
-    def _send_chunk(self, chunk: bytes, query: dict[str, Any]) -> Iterator[bytes]:
+    def _send_chunk(self, chunk: bytes, query: dict[str, Any]) -> Iterator[list[bytes]]:
         seen = 0  # a reply that broke off comes again whole
         failing_since = None
         while True:
             try:
-                for line in islice(self._post(chunk, query), seen, None):
-                    if line.startswith(_SUMMARY):
-                        self.summary = orjson.loads(line)["summary"]
-                    else:
-                        seen += 1
-                        yield line
+                skip = seen
+                for lines in self._post(chunk, query):
+                    if lines[-1].startswith(_SUMMARY):
+                        self.summary = orjson.loads(lines.pop())["summary"]
+                    fresh, skip = lines[skip:], max(0, skip - len(lines))
+                    seen += len(fresh)
+                    yield fresh
                 return
             except ServiceError as error:
                 # With nothing sent yet, an absent service is reported at once.
@@ -119,7 +127,7 @@ class Client:
                         raise
                 time.sleep(RETRY_SECONDS)
 
-    def _post(self, chunk: bytes, query: dict[str, Any]) -> Iterator[bytes]:
+    def _post(self, chunk: bytes, query: dict[str, Any]) -> Iterator[list[bytes]]:
         headers = {"Accept": JSON_LINES}
         reply = self._open("POST", "/score", params=query, content=chunk, headers=headers)
         with closing(reply):
@@ -164,3 +172,14 @@ class Client:
 
     def _stranger(self, reply: httpx.Response) -> ServiceError:
         return ServiceError(f"{self._place} is not an oddflow gateway", reply.status_code)
+
+
+def _requests(files: Sequence[str | Path]) -> Iterator[tuple[str, bytes, dict[str, Any]]]:
+    """For each request: the file's name, the body, and what the query says besides."""
+    name = ""
+    for path in map(Path, files):
+        name = display_name(path)
+        for chunk in read_chunks(path, CHUNK_BYTES):
+            yield name, chunk, {}
+        yield name, b"", {"ends_file": name}
+    yield name, b"", {"final": True}

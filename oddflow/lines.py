@@ -1,13 +1,14 @@
-"""Lines from bytes that were cut anywhere."""
+"""JSON Lines from bytes that were cut anywhere."""
 
 from collections.abc import Iterable, Iterator
 
 JSON_LINES = "application/x-ndjson"
 
 
-def split_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Each whole line, without its newline."""
+def split_lines(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """The lines that each chunk completes, without their newlines."""
     rest = b""
     for chunk in chunks:
         *lines, rest = (rest + chunk).split(b"\n")
-        yield from lines
+        if lines:
+            yield lines

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -27,17 +27,7 @@ class Prefetch(Generic[T]):
         self._ready: queue.Queue[T | _End] = queue.Queue(AHEAD)
         threading.Thread(target=self._fill, args=[items], name="prefetch", daemon=True).start()
 
-    def __iter__(self) -> Iterator[T]:
-        """Raises what the iterator raised, after the items that came before it."""
-        try:
-            while (item := self.poll(None)) is not None:
-                yield item
-        finally:
-            self.close()
-        if self.error:
-            raise self.error
-
-    def poll(self, wait: float | None) -> T | None:
+    def poll(self, wait: float) -> T | None:
         """None if nothing comes in time, or if the iterator has ended."""
         if self.ended:
             return None

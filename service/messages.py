@@ -37,7 +37,7 @@ class BatchHeader(BaseModel):
     data_bytes: NonNegativeInt
     snap_bytes: NonNegativeInt  # how much of each packet the producer kept
     sent_at: float = Field(allow_inf_nan=False)  # Unix time
-    false_alarm_rate: float | None = Field(None, gt=0, lt=1)  # a request's own
+    false_alarm_rate: float | None = Field(default=None, gt=0, lt=1)  # a request's own
 
 
 class ReplyHeader(BaseModel):

@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
+import os
+
 # The longest that a small request should wait for the call that is already running.
 SLICE_SECONDS = 0.08
 # Below this, a call's fixed cost would take most of the time.
 SMALLEST_SLICE = 16
-LARGEST_SLICE = 32_768
-# Repeated flows are scored from a cache, so a fast call says little about the next one.
+# Repeated flows are scored from a cache, so a fast call says little about the next one. The
+# estimate therefore rises slowly, and stops at about the most that new flows could reach.
 GROWTH = 1.5
+FASTEST_ON_A_CORE = 1_600
+FASTEST_ON_A_GPU = 400_000
 
 
 class Pace:
     """The speed of a model, measured on the calls that it serves."""
 
-    def __init__(self, slice_seconds: float = SLICE_SECONDS) -> None:
+    def __init__(self, device: str, slice_seconds: float = SLICE_SECONDS) -> None:
         self._seconds = slice_seconds
+        on_cpu = FASTEST_ON_A_CORE * (os.cpu_count() or 1)
+        self._fastest = on_cpu if device == "cpu" else FASTEST_ON_A_GPU
         self.flows_per_second = 2 * SMALLEST_SLICE / SLICE_SECONDS
 
     @property
     def slice_flows(self) -> int:
-        flows = int(self.flows_per_second * self._seconds)
-        return min(max(flows, SMALLEST_SLICE), LARGEST_SLICE)
+        return max(int(self.flows_per_second * self._seconds), SMALLEST_SLICE)
 
     def record(self, flows: int, seconds: float) -> None:
         speed = flows / max(seconds, 1e-6)
         # A small, quick call is mostly fixed cost: it can show more speed, but never less.
         if speed > self.flows_per_second or seconds > self._seconds:
-            self.flows_per_second = min(speed, self.flows_per_second * GROWTH)
+            self.flows_per_second = min(speed, self.flows_per_second * GROWTH, self._fastest)

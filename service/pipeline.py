@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from uuid import uuid4
 
 from oddflow.errors import OddflowError
-from oddflow.prefetch import Prefetch
 from oddflow.service import messages
+from oddflow.service.backlog import Backlog
 from oddflow.service.bus import (
     ALERTING_LANES,
     Bus,
@@ -32,14 +31,13 @@ BATCH_SECONDS = 0.25
 SMALLEST_BATCH = 128
 LARGEST_BATCH = 16_384
 LARGEST_BATCH_BYTES = 32 << 20
-# Flows wait this long for a batch to fill.
-FILL_SECONDS = 0.1
 # Enough that a worker's next batch is on the bus while the last reply is being read.
 BATCHES_FOR_EACH_WORKER = 3
 # A tap cannot wait, so its backlog goes on the bus, where the workers see it and hurry.
 TAP_BACKLOG_BYTES = 128 << 20
 TAP_BACKLOG_BATCHES = 2048
-TAP_BATCH = 4096
+# Where no window holds the sender back, batches are large so that they are few.
+UNWATCHED_BATCH = 4096
 REPLY_SECONDS = 0.2
 FLEET_SECONDS = 0.5
 # After this long without a reply, ask whether the bus still has the batches.
@@ -78,16 +76,13 @@ class Pipeline:
     ) -> None:
         self._bus = bus
         self._metrics = metrics
-        self._source = Prefetch(source)
+        self._backlog = Backlog(source)
         self._lane = lane
         self._snap_bytes = snap_bytes
         self._patience = patience
         self._rate = false_alarm_rate
         self._inbox = uuid4().hex
         self._tickets = count()
-        self._unsent: deque[Heads] = deque()
-        self._unsent_flows = 0
-        self._unsent_since = 0.0
         self._sent: dict[str, _Sent] = {}  # by ticket, oldest first
         self._batch_flows = SMALLEST_BATCH
         self._window = BATCHES_FOR_EACH_WORKER
@@ -96,7 +91,7 @@ class Pipeline:
 
     @property
     def finished(self) -> bool:
-        return self._source.ended and not self._unsent and not self._sent
+        return self._backlog.ended and not self._sent
 
     def replies(self, stopped: Callable[[], bool]) -> Iterator[messages.Reply]:
         """Each batch's reply, until the end or `stopped()`. An error of the source comes last."""
@@ -117,8 +112,8 @@ class Pipeline:
                 del self._sent[oldest.message.ticket]
                 self._metrics.results.inc(len(oldest.reply.results))
                 yield oldest.reply
-        if self.finished and self._source.error:
-            raise self._source.error
+        if self.finished and self._backlog.source.error:
+            raise self._backlog.source.error
 
     def hand_over(self) -> None:
         """Stop waiting. All that is left goes on the bus, and its anomalies become alerts."""
@@ -126,16 +121,16 @@ class Pipeline:
             self._lane = Queue.FILE
             for sent in self._sent.values():
                 sent.lane, sent.entry, sent.reply = Queue.FILE, None, None
-        self._batch_flows = max(self._batch_flows, TAP_BATCH)
+        self._batch_flows = max(self._batch_flows, UNWATCHED_BATCH)
         while not self.finished:
             self._put()
             self._sent.clear()
-            self._read(wait=None)
-            if self._unsent:
+            self._backlog.fill(self._batch_flows)
+            if self._backlog.flows:
                 self._cut()
 
     def close(self) -> None:
-        self._source.close()
+        self._backlog.source.close()
 
     def _step(self) -> None:
         """No fault stops the rest: a tap is read, and replies collected, whatever else is away."""
@@ -143,21 +138,21 @@ class Pipeline:
             self._watch_fleet()
         except UnavailableError:
             self._exchange()
-            if not self._source.ended or not all(sent.reply for sent in self._sent.values()):
+            if not self._backlog.ended or not all(sent.reply for sent in self._sent.values()):
                 raise
         else:
             self._exchange()
 
     def _exchange(self) -> None:
-        self._read(FILL_SECONDS / 2)
-        while self._batch_is_due() and self._has_room():
+        self._backlog.fill(self._batch_flows)
+        while self._backlog.is_due(self._batch_flows) and self._has_room():
             self._cut()
-            self._read(0)
+            self._backlog.fill(self._batch_flows, wait=0)
         try:
             self._put()
         finally:
             if self._sent:
-                self._collect(0 if self._wants_flows() else REPLY_SECONDS)
+                self._collect(0 if self._could_send_more() else REPLY_SECONDS)
         if time.monotonic() > self._audit_due:
             self._audit()
 
@@ -169,32 +164,14 @@ class Pipeline:
             raise ModelChangedError("a new model needs more of each packet; start again")
         slowest = min(worker.flows_per_second for worker in fleet.workers)
         flows = min(max(int(slowest * BATCH_SECONDS), SMALLEST_BATCH), LARGEST_BATCH)
-        self._batch_flows = max(flows, TAP_BATCH) if self._lane is Queue.TAP else flows
+        self._batch_flows = max(flows, UNWATCHED_BATCH) if self._lane is Queue.TAP else flows
         self._window = BATCHES_FOR_EACH_WORKER * len(fleet.workers)
         self._fleet_due = time.monotonic() + FLEET_SECONDS
 
-    def _wants_flows(self) -> bool:
-        if self._unsent_flows >= self._batch_flows:
-            return self._has_room()
-        return not self._source.ended or (bool(self._unsent) and self._has_room())
-
-    def _read(self, wait: float | None) -> None:
-        while self._unsent_flows < self._batch_flows:
-            heads = self._source.poll(wait)
-            if heads is None:
-                return
-            if len(heads):
-                if not self._unsent:
-                    self._unsent_since = time.monotonic()
-                self._unsent.append(heads)
-                self._unsent_flows += len(heads)
-            if not self._unsent or time.monotonic() - self._unsent_since > FILL_SECONDS:
-                wait = None if wait is None else 0  # take only what is there already
-
-    def _batch_is_due(self) -> bool:
-        late = time.monotonic() - self._unsent_since > FILL_SECONDS
-        full = self._unsent_flows >= self._batch_flows
-        return bool(self._unsent) and (full or late or self._source.ended)
+    def _could_send_more(self) -> bool:
+        backlog = self._backlog
+        filling = not backlog.source.ended and backlog.flows < self._batch_flows
+        return filling or (backlog.flows > 0 and self._has_room())
 
     def _has_room(self) -> bool:
         if self._lane is not Queue.TAP:
@@ -204,17 +181,8 @@ class Pipeline:
 
     def _cut(self) -> None:
         """Make the next batch from the oldest unsent flows."""
-        parts: list[Heads] = []
-        room = min(self._batch_flows, LARGEST_BATCH_BYTES // (HEAD_PACKETS * self._snap_bytes))
-        while self._unsent and room:
-            heads = self._unsent.popleft()
-            if len(heads) > room:
-                self._unsent.appendleft(heads.slice(room, len(heads)))
-                heads = heads.slice(0, room)
-            parts.append(heads)
-            room -= len(heads)
-        batch = parts[0] if len(parts) == 1 else Heads.concat(parts)
-        self._unsent_flows -= len(batch)
+        fitting = LARGEST_BATCH_BYTES // (HEAD_PACKETS * self._snap_bytes)
+        batch = self._backlog.take(min(self._batch_flows, fitting))
         number = next(self._tickets)
         small = self._lane is Queue.UPLOAD and number == 0 and len(batch) <= QUICK_FLOWS
         body = messages.encode_batch(batch, self._snap_bytes, time.time(), self._rate)

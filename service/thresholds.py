@@ -23,7 +23,7 @@ SETTING = "thresholds"
 
 class Override(BaseModel, frozen=True):
     changed_ns: int = 0  # 0 until someone sets anything
-    false_alarm_rate: float | None = Field(None, gt=0, lt=1)
+    false_alarm_rate: float | None = Field(default=None, gt=0, lt=1)
     raw: dict[str, FiniteFloat] = {}
     model: str = ""  # raw thresholds mean something only for the model that they were set for
 

@@ -56,7 +56,7 @@ class ScoringWorker:
         self._metrics = metrics
         self._name = uuid4().hex[:12]
         self._started_at = time.time()
-        self._pace = Pace()
+        self._pace = Pace(model.device)
         self._override = Override()
         self._held: dict[tuple[Queue, str], Delivery] = {}
         self._active_at = time.monotonic()

@@ -1,6 +1,9 @@
 """`oddflow flows`"""
 
+from dataclasses import asdict
+
 from oddflow.cli.options import Captures, JsonOption, TzspPortsOption, traffic_options
+from oddflow.cli.tables import FlowTable, show_summary
 from oddflow.cli.terminal import write
 
 
@@ -12,5 +15,12 @@ def flows(
     from oddflow.output import json_lines
     from oddflow.traffic.records import flow_records
 
-    for heads in CaptureReader(captures, traffic_options(tzsp_ports)):
-        write(json_lines(flow_records(heads.flows)))
+    reader = CaptureReader(captures, traffic_options(tzsp_ports, snap_bytes=0))
+    table = FlowTable()
+    for heads in reader:
+        records = flow_records(heads.flows)
+        if as_json:
+            write(json_lines(records))
+        else:
+            table.show(records)
+    show_summary(asdict(reader.summary()))

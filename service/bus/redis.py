@@ -148,7 +148,7 @@ class RedisBus:
         self, delivery: Delivery, reply: bytes = b"", forward: tuple[Queue, bytes] | None = None
     ) -> bool:
         keys = [_stream(delivery.queue), _inbox(delivery.message.inbox)]
-        values: list[object] = [GROUP, delivery.entry, reply, int(INBOX_SECONDS)]
+        values: list[str | bytes | int] = [GROUP, delivery.entry, reply, int(INBOX_SECONDS)]
         if forward:
             queue, body = forward
             keys.append(_stream(queue))

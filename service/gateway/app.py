@@ -18,8 +18,7 @@ from oddflow.service.gateway import schemas
 from oddflow.service.gateway.core import Gateway
 from oddflow.service.gateway.jobs import Job
 from oddflow.service.gateway.spool import IN_MEMORY_BYTES
-from oddflow.service.gateway.streams import Chunk
-from oddflow.service.gateway.uploads import limited_body, read_upload
+from oddflow.service.gateway.uploads import Chunk, limited_body, read_upload
 from oddflow.service.web import (
     Listener,
     Problem,
@@ -88,6 +87,14 @@ def _add_score(app: FastAPI, gateway: Gateway) -> None:
         ] = None,
         seq: Annotated[int | None, Query(ge=0, description="The chunk's number, from 0.")] = None,
         final: Annotated[bool, Query(description="This chunk ends the stream.")] = False,
+        ends_file: Annotated[
+            str | None,
+            Query(
+                max_length=4096,
+                description="This chunk ends the file of this name, so the next one is read "
+                "even if this one is cut off.",
+            ),
+        ] = None,
         false_alarm_rate: Annotated[
             float | None, Query(gt=0, lt=1, description="For this request alone.")
         ] = None,
@@ -100,7 +107,7 @@ def _add_score(app: FastAPI, gateway: Gateway) -> None:
             with gateway.admitted():
                 await run_in_threadpool(gateway.check_ready, stream)
                 files = await read_upload(request, gateway.limits.upload_bytes)
-                chunk = Chunk(files, seq, final, false_alarm_rate)
+                chunk = Chunk(files, final or stream is None, seq, ends_file, false_alarm_rate)
                 return _reply(request, await _score(gateway, request, stream, chunk))
         except Exception as error:
             status = status_of(error)

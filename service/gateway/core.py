@@ -16,7 +16,8 @@ from oddflow.service.bus import Bus, OverloadError, Queue, UnavailableError
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.fleet import Fleet
 from oddflow.service.gateway.jobs import Backend, Capture, Job
-from oddflow.service.gateway.streams import Chunk, Streams
+from oddflow.service.gateway.streams import Streams
+from oddflow.service.gateway.uploads import Chunk
 from oddflow.service.limits import Limits
 from oddflow.service.loops import persist, repeating
 from oddflow.service.metrics import Metrics
@@ -99,7 +100,7 @@ class Gateway:
     def score(self, stream: str | None, chunk: Chunk, client_left: Callable[[], bool]) -> Job:
         """Blocks until every flow of the chunk that can be scored yet has been."""
         if stream is None:
-            with closing(Job(self._new_capture(), chunk.files, True, chunk.rate)) as job:
+            with closing(Job(self._new_capture(), chunk)) as job:
                 return self._run(job, client_left)
         with self.streams.job(stream, chunk, self._new_capture) as (owner, job):
             self._run(job, client_left)

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import orjson
 
 from oddflow.errors import OddflowError
 from oddflow.lines import split_lines
-from oddflow.models.card import STARTER_NOTE
 from oddflow.output import json_lines, result_records
 from oddflow.service.alerts import Alerts
 from oddflow.service.bus import Bus, Queue
 from oddflow.service.fleet import Fleet
 from oddflow.service.gateway.spool import Spool
+from oddflow.service.gateway.uploads import Chunk
 from oddflow.service.metrics import Metrics, TrafficMeter
 from oddflow.service.pipeline import Pipeline
+from oddflow.service.tally import Tally
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.stream import FlowStream
@@ -43,41 +45,38 @@ class Capture:
     def __init__(self, backend: Backend, options: TrafficOptions, fleet: Fleet) -> None:
         self.backend = backend
         self.snap_bytes = options.snap_bytes
-        self.model = fleet.newest.model
-        self.calibrated: bool = fleet.newest.card["calibrated"]
-        self.anomalous = 0
+        self.tally = Tally(fleet.newest.model, fleet.newest.card["calibrated"])
         self._flows: FlowStream | None = FlowStream(options)
         self._summary = self._flows.summary()
         self._meter = TrafficMeter(backend.metrics)
 
-    def read(self, files: Sequence[Spool], final: bool) -> Iterator[Heads]:
+    def read(self, chunk: Chunk) -> Iterator[Heads]:
         flows = self._flows
         if flows is None:
             return
         try:
-            for file in files:
-                for chunk in file.chunks():
-                    yield from flows.feed(chunk)
-            if final:
-                self._flows = None  # frees the table, while a stream keeps its last reply
+            for number, file in enumerate(chunk.files):
+                if number:
+                    flows.end_file(f"part {number}")
+                for data in file.chunks():
+                    yield from flows.feed(data)
+            if chunk.ends_file is not None:
+                flows.end_file(chunk.ends_file)
+            if chunk.final:
                 yield from flows.finish()
+                self._flows = None  # frees the table, while a stream keeps its last reply
         finally:
             self._summary = flows.summary()
             self._meter.update(self._summary)
 
     def summary(self) -> dict[str, Any]:
-        summary = asdict(self._summary)
-        summary["notes"] = [*summary["notes"], *([] if self.calibrated else [STARTER_NOTE])]
-        anomalous = self.anomalous if self.calibrated or self.anomalous else None
-        return {**summary, "anomalous": anomalous, "model": self.model}
+        return self.tally.summary(self._summary)
 
 
 class Job:
     """One thread at a time. After an outage, `run` may be called again and loses nothing."""
 
-    def __init__(
-        self, capture: Capture, files: Sequence[Spool], final: bool, rate: float | None = None
-    ) -> None:
+    def __init__(self, capture: Capture, chunk: Chunk) -> None:
         self._capture = capture
         self._lines = Spool()
         self._summary = b""
@@ -86,11 +85,11 @@ class Job:
         self._pipeline = Pipeline(
             backend.bus,
             backend.metrics,
-            capture.read(files, final),
+            capture.read(chunk),
             lane=Queue.UPLOAD,
             snap_bytes=capture.snap_bytes,
             patience=backend.patience,
-            false_alarm_rate=rate,
+            false_alarm_rate=chunk.rate,
         )
 
     @property
@@ -107,8 +106,7 @@ class Job:
             if reply.header.error:
                 raise BatchError(reply.header.error)
             self._lines.append(json_lines(result_records(reply.results)))
-            capture.anomalous += int((reply.results.anomalous == 1).sum())
-            capture.model = reply.header.model
+            capture.tally.add(reply.results, reply.header.model)
         if self._pipeline.finished and not self.done and not self._closed:
             self._summary = orjson.dumps(capture.summary())
 
@@ -128,9 +126,9 @@ class Job:
     def flush_to_alerts(self) -> None:
         """Nobody will read this job's reply. Safe to call again after an error."""
         self._pipeline.hand_over()
-        records = (orjson.loads(line) for line in split_lines(self._lines.chunks()))
-        if odd := [record for record in records if record["anomalous"]]:
-            self._capture.backend.alerts.write(odd, self._capture.model)
+        lines = chain.from_iterable(split_lines(self._lines.chunks()))
+        if odd := [record for record in map(orjson.loads, lines) if record["anomalous"]]:
+            self._capture.backend.alerts.write(odd, self._capture.tally.model)
         self._lines = Spool()
 
     def close(self) -> None:

@@ -58,7 +58,7 @@ class ThresholdsInUse(BaseModel):
 class ThresholdsChange(BaseModel, extra="forbid"):
     false_alarm_rate: Rate | None = None
     thresholds: dict[str, Cutoff] | None = Field(
-        None, description='By "score" or a detector\'s name. Passing any one flags a flow.'
+        default=None, description='By "score" or a detector\'s name. Passing any one flags a flow.'
     )
 
     @model_validator(mode="after")

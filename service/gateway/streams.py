@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import threading
 import time
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from oddflow.service.bus import OverloadError, UnavailableError
 from oddflow.service.gateway.jobs import Capture, Job
-from oddflow.service.gateway.spool import Spool
+from oddflow.service.gateway.uploads import Chunk
 from oddflow.service.metrics import Metrics
 from oddflow.service.web import RequestError
 
@@ -24,21 +22,6 @@ ENDED_STREAMS = 256
 class ConflictError(RequestError):
     def __init__(self, message: str) -> None:
         super().__init__(409, message)
-
-
-@dataclass(frozen=True)
-class Chunk:
-    files: Sequence[Spool]
-    seq: int | None
-    final: bool
-    rate: float | None
-
-    def fingerprint(self) -> tuple[int, int, bool]:
-        checksum = 0
-        for file in self.files:
-            for data in file.chunks():
-                checksum = zlib.crc32(data, checksum)
-        return sum(file.size for file in self.files), checksum, self.final
 
 
 class Stream:
@@ -77,7 +60,7 @@ class Stream:
         self._flush_unseen()
         self._seq += 1
         self._fingerprint = chunk.fingerprint()
-        self._last = Job(self._capture, chunk.files, chunk.final, chunk.rate)
+        self._last = Job(self._capture, chunk)
         self.unseen = True
         return self._last
 
@@ -85,7 +68,7 @@ class Stream:
         """End the capture, and send all that the client will not see to the alerts."""
         self.gone = True
         self._flush_unseen()
-        self._last, self.unseen = Job(self._capture, [], final=True), True
+        self._last, self.unseen = Job(self._capture, Chunk([], final=True)), True
         self._flush_unseen()
 
     def discard(self) -> None:

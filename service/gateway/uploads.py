@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator
+import zlib
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
 
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -17,6 +19,24 @@ SILENCE_SECONDS = 60.0
 MOST_FILES = 256
 # What nginx logs for a client that left before its reply.
 CLIENT_LEFT = 499
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What one request brings. A whole capture is a single, final chunk."""
+
+    files: Sequence[Spool]
+    final: bool  # ends the capture
+    seq: int | None = None
+    ends_file: str | None = None
+    rate: float | None = None
+
+    def fingerprint(self) -> tuple[int, int, bool]:
+        checksum = 0
+        for file in self.files:
+            for data in file.chunks():
+                checksum = zlib.crc32(data, checksum)
+        return sum(file.size for file in self.files), checksum, self.final
 
 
 async def read_upload(request: Request, limit: int) -> list[Spool]:

@@ -1,7 +1,10 @@
+from contextlib import ExitStack
+
 import pytest
 
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.redis import RedisBus
+from tests.service.doubles import PortModel, gateway_on, worker_on
 from tests.service.redis_server import RedisServer
 
 LEASE = 0.6
@@ -37,3 +40,23 @@ def make_bus(request):
 @pytest.fixture
 def bus(make_bus):
     return make_bus()
+
+
+@pytest.fixture
+def model():
+    return PortModel()
+
+
+@pytest.fixture
+def service(model, tmp_path):
+    """Starts a worker and a gateway in this process. The state folder is `tmp_path`."""
+    with ExitStack() as stack:
+
+        def start(**options):
+            bus = MemoryBus()
+            stack.enter_context(worker_on(bus, model))
+            front = stack.enter_context(gateway_on(bus, tmp_path, **options))
+            stack.callback(model.gate.set)
+            return front
+
+        yield start

@@ -1,17 +1,25 @@
 """A model whose scores are known and whose speed and faults a test controls."""
 
+import json
+import struct
 import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import httpx
 import numpy as np
 
 from oddflow.models.results import DETECTORS, UNJUDGED, Results
+from oddflow.service.gateway.app import answering
+from oddflow.service.gateway.core import Gateway
+from oddflow.service.limits import Limits
 from oddflow.service.metrics import Metrics
 from oddflow.service.roles import working
+from oddflow.service.web import Listener
 from oddflow.service.worker import ScoringWorker
 from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, Heads
+from oddflow.traffic.options import TrafficOptions
 
 SNAP_BYTES = 128
 
@@ -36,7 +44,7 @@ class PortModel:
         self.calls = []  # each call's source ports
         self.gate = threading.Event()  # cleared, it holds every call
         self.gate.set()
-        self._seconds_a_flow = seconds_a_flow
+        self.seconds_a_flow = seconds_a_flow
         self._fails_on = fails_on
 
     def warm_up(self):
@@ -52,7 +60,7 @@ class PortModel:
         scores = score[:, None] * np.float32([0.75, 0.5, 1])
         skipped = np.argsort(-score)[len(heads) if network_budget is None else network_budget :]
         scores[skipped, :2] = np.nan
-        time.sleep(self._seconds_a_flow * (len(heads) - len(skipped)))
+        time.sleep(self.seconds_a_flow * (len(heads) - len(skipped)))
         columns = {"score": score, **dict(zip(DETECTORS, scores.T, strict=True))}
         odd = np.any([columns[name] > cut for name, cut in thresholds.cutoffs().items()], axis=0)
         if not self.card.calibrated:
@@ -85,3 +93,36 @@ def worker_on(bus, model=None, rate=0.001):
 
 def sample(metrics, name, **labels):
     return metrics.registry.get_sample_value(f"oddflow_{name}", labels) or 0
+
+
+def capture_from(ports, seconds_apart=0):
+    """A pcap with one UDP packet from each source port. 200 s apart, each ends the flow before."""
+    parts = [struct.pack("<IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, 65535, 101)]
+    for number, port in enumerate(ports):
+        parts.append(struct.pack("<IIII", 1_800_000_000 + number * seconds_apart, number, 28, 28))
+        parts.append(bytes.fromhex("4500001c 00000000 40110000 c0000201 c0000202"))
+        parts.append(struct.pack("!HHHH", port, 53, 8, 0))
+    return b"".join(parts)
+
+
+@dataclass
+class Front:
+    http: httpx.Client
+    url: str
+    metrics: Metrics
+
+
+@contextmanager
+def gateway_on(bus, state, token=None, **limits):
+    """A gateway on a real port."""
+    listener = Listener.bind("127.0.0.1", 0, token)
+    url, metrics = listener.url, Metrics(bus)
+    gateway = Gateway(bus, state, metrics, TrafficOptions(), Limits(**limits))
+    gateway.warm_up()
+    with answering(gateway, listener), httpx.Client(base_url=url, timeout=30) as http:
+        yield Front(http, url, metrics)
+
+
+def alerts_in(state):
+    path = state / "eve.json"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []

@@ -12,7 +12,7 @@ from oddflow.service.bus import LANES, Message, Queue, UnavailableError
 from oddflow.service.bus.redis import RedisBus
 from oddflow.service.messages import decode_reply, encode_batch
 from oddflow.service.metrics import Metrics
-from oddflow.service.pacing import LARGEST_SLICE, SLICE_SECONDS, SMALLEST_SLICE, Pace
+from oddflow.service.pacing import FASTEST_ON_A_GPU, SLICE_SECONDS, SMALLEST_SLICE, Pace
 from oddflow.service.pipeline import ModelChangedError, Pipeline
 from oddflow.service.rows import concat_results
 from oddflow.service.worker import ATTEMPTS, ScoringWorker
@@ -194,10 +194,11 @@ def test_a_redis_restart_under_an_upload_loses_no_flow(own_redis):
 
 
 @pytest.mark.parametrize(
-    ("speed", "flows"), [(20, SMALLEST_SLICE), (1000, 1000 * SLICE_SECONDS), (1e7, LARGEST_SLICE)]
+    ("speed", "flows"),
+    [(20, SMALLEST_SLICE), (1000, 1000 * SLICE_SECONDS), (1e7, FASTEST_ON_A_GPU * SLICE_SECONDS)],
 )
 def test_calls_are_sized_from_measured_speed(speed, flows):
-    pace = Pace()
+    pace = Pace("cuda")
     for _ in range(40):
         pace.record(pace.slice_flows, pace.slice_flows / speed)
     assert pace.slice_flows == pytest.approx(flows, abs=1)

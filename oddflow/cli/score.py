@@ -1,0 +1,182 @@
+"""`oddflow score`"""
+
+import heapq
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from oddflow.cli.options import (
+    Captures,
+    Device,
+    DeviceOption,
+    FalseAlarmRateOption,
+    JsonOption,
+    ModelOption,
+    TokenOption,
+    TzspPortsOption,
+    traffic_options,
+)
+from oddflow.cli.tables import show_results, show_summary
+from oddflow.cli.terminal import Counter, note, write
+from oddflow.settings import SettingsError
+
+if TYPE_CHECKING:
+    from oddflow.captures import CaptureReader
+    from oddflow.models.model import Model
+    from oddflow.models.results import Results, Thresholds
+
+Record = dict[str, Any]
+
+# One call of the model: long enough to be efficient, short enough for Ctrl-C and progress.
+CALL_SECONDS = 0.4
+
+
+def score(
+    context: typer.Context,
+    captures: Captures,
+    model: ModelOption = None,
+    false_alarm_rate: FalseAlarmRateOption = None,
+    as_json: JsonOption = False,
+    top: Annotated[
+        int, typer.Option(metavar="N", min=1, help="How many of the oddest flows the table shows.")
+    ] = 50,
+    device: DeviceOption = Device.auto,
+    url: Annotated[
+        str | None,
+        typer.Option(
+            "--url",
+            metavar="URL",
+            show_default=False,
+            help="Score on this gateway.",
+        ),
+    ] = None,
+    token: TokenOption = None,
+    tzsp_ports: TzspPortsOption = None,
+) -> None:
+    """Score the flows in captures. The table has the oddest, and --json has every flow."""
+    with Counter("flows scored", shown=not (as_json and sys.stdout.isatty())) as counter:
+        output = _Output(as_json, top, counter)
+        if url and _url_applies(context):
+            summary = _score_remotely(captures, url, token, false_alarm_rate, output)
+        else:
+            summary = _score_locally(captures, model, device, false_alarm_rate, tzsp_ports, output)
+    show_results(output.oddest)
+    show_summary(summary)
+    if not as_json and summary["flows"] > top:
+        note(f"These are the {top:,} oddest. --top shows more, and --json every flow.")
+
+
+class _Output:
+    """Writes JSON as it comes, or keeps only the records that the table will show."""
+
+    def __init__(self, as_json: bool, top: int, counter: Counter) -> None:
+        self.oddest: list[Record] = []
+        self._as_json = as_json
+        self._top = top
+        self._counter = counter
+
+    def add_results(self, results: "Results") -> None:
+        from oddflow.output import json_lines, result_records
+
+        records = result_records(results)
+        if self._as_json:
+            write(json_lines(records))
+        else:
+            self._rank(records)
+        self._counter.add(len(records))
+
+    def add_lines(self, lines: Sequence[bytes]) -> None:
+        import orjson
+
+        if self._as_json:
+            write(b"\n".join([*lines, b""]))
+        else:
+            self._rank([orjson.loads(line) for line in lines])
+        self._counter.add(len(lines))
+
+    def _rank(self, records: list[Record]) -> None:
+        # With raw thresholds, a flow can be anomalous without the highest score.
+        self.oddest = heapq.nlargest(
+            self._top,
+            self.oddest + records,
+            key=lambda record: (bool(record["anomalous"]), record["score"]),
+        )
+
+
+def _url_applies(context: typer.Context) -> bool:
+    """A gateway has its own model. What was typed beats what a variable or the file says."""
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    typed = {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
+    local = typed & {"model", "device", "tzsp_ports"}
+    if local and "url" in typed:
+        raise SettingsError("with --url, the gateway sets --model, --device and --tzsp-port")
+    return not local
+
+
+def _score_locally(
+    captures: list[Path],
+    folder: Path | None,
+    device: Device,
+    rate: float | None,
+    tzsp_ports: list[int] | None,
+    output: _Output,
+) -> Record:
+    from oddflow.captures import CaptureReader
+    from oddflow.models.model import load
+    from oddflow.models.results import Thresholds
+    from oddflow.service.tally import Tally
+
+    model = load(folder, device.value)
+    reader = CaptureReader(captures, traffic_options(tzsp_ports, snap_bytes=model.card.snap_bytes))
+    tally = Tally(model.card.id, model.card.calibrated)
+    # Three threads: the next flows are decoded, and the last written, while these are scored.
+    with ThreadPoolExecutor(1, "output") as writer:
+        written: Future[None] | None = None
+        for results in _judge(reader, model, Thresholds(rate) if rate else Thresholds()):
+            tally.add(results, model.card.id)
+            if written:
+                written.result()
+            written = writer.submit(output.add_results, results)
+        if written:
+            written.result()
+    return tally.summary(reader.summary())
+
+
+def _judge(reader: "CaptureReader", model: "Model", limits: "Thresholds") -> Iterator["Results"]:
+    from oddflow.service.backlog import Backlog
+    from oddflow.service.pacing import Pace
+
+    pace, backlog = Pace(model.device, CALL_SECONDS), Backlog(reader)
+    while not backlog.ended:
+        backlog.fill(pace.slice_flows)
+        if backlog.is_due(pace.slice_flows):
+            heads, started = backlog.take(pace.slice_flows), monotonic()
+            results = model.judge(heads, limits)
+            pace.record(len(heads), monotonic() - started)
+            yield results
+    if backlog.source.error:
+        raise backlog.source.error
+
+
+def _score_remotely(
+    captures: list[Path], url: str, token: str | None, rate: float | None, output: _Output
+) -> Record:
+    from contextlib import closing
+
+    from oddflow.client import Client
+
+    files, notes = captures, []
+    if any(path.is_dir() for path in captures):  # only a folder needs the decoder, for its order
+        from oddflow.captures import CaptureReader
+
+        listing = CaptureReader(captures, traffic_options(None))
+        files, notes = listing.files, list(listing.summary().notes)
+    with Client(url, token) as client, closing(client.score_lines(files, rate)) as batches:
+        for lines in batches:
+            output.add_lines(lines)
+    return {**client.summary, "notes": [*notes, *client.summary["notes"]]}

@@ -1,0 +1,106 @@
+"""`flows` and `score`, with a model whose scores are known."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+
+from oddflow.cli import main
+from oddflow.service.bus.memory import MemoryBus
+from tests.service.doubles import PortModel, capture_from, gateway_on, worker_on
+from tests.service.processes import ODDFLOW, environment
+
+
+@pytest.fixture
+def oddflow(capfd, monkeypatch, tmp_path):
+    """Runs a command in this process, in a folder with a.pcap. Returns its status and output."""
+    monkeypatch.setattr("oddflow.models.model.load", lambda *_: PortModel())
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.pcap").write_bytes(capture_from([1010, 1099, 1050, 1020]))
+
+    def run(*args):
+        with pytest.raises(SystemExit) as ended:
+            main(list(args))
+        return ended.value.code, *capfd.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def url(tmp_path_factory):
+    bus = MemoryBus()
+    with worker_on(bus), gateway_on(bus, tmp_path_factory.mktemp("state")) as front:
+        yield front.url
+
+
+def test_flows_prints_a_table_or_json(oddflow):
+    status, table, notes = oddflow("flows", "a.pcap")
+    header, first, *rest = table.splitlines()
+    assert (status, len(rest), notes) == (0, 3, "4 packets, 4 flows\n")
+    assert first.split()[:5] == [
+        "2027-01-15", "08:00:00.000", "UDP", "192.0.2.1:1010", "192.0.2.2:53",
+    ]  # fmt: skip
+    assert header.index("SOURCE") == first.index("192.0.2.1")
+    records = [json.loads(line) for line in oddflow("flows", "a.pcap", "--json")[1].splitlines()]
+    assert [record["src_port"] for record in records] == [1010, 1099, 1050, 1020]
+    assert "score" not in records[0]
+
+
+def test_the_table_has_the_oddest_first_with_reasons(oddflow):
+    status, table, notes = oddflow("score", "a.pcap", "--top", "3")
+    starts = [line.split()[:2] for line in table.splitlines()[1:]]
+    assert starts == [
+        ["9.9", "yes"], ["port", "1099"], ["5.0", "yes"], ["port", "1050"], ["2.0", "no"],
+    ]  # fmt: skip
+    assert status == 0 and "4 flows, 2 anomalous" in notes and "3 oddest" in notes
+    assert "3 anomalous" in oddflow("score", "a.pcap", "--false-alarm-rate", "0.05")[2]
+
+
+@pytest.mark.parametrize("options", [[], ["--json"], ["--json", "--false-alarm-rate", "0.05"]])
+def test_a_gateway_gives_the_same_output(oddflow, url, tmp_path, options):
+    (folder := tmp_path / "rotated").mkdir()
+    (folder / "1.pcap").write_bytes(capture_from(range(2000, 2700))[:-5])
+    (folder / "notes.txt").write_text("no capture at all")
+    command = ["score", "rotated", "a.pcap", *options]
+    local = oddflow(*command)
+    assert "703 flows" in local[2] and "1.pcap is cut off" in local[2]
+    assert oddflow(*command, "--url", url) == local
+
+
+def test_a_typed_model_beats_a_gateway_in_the_settings(oddflow, monkeypatch):
+    monkeypatch.setenv("ODDFLOW_URL", "redis://never-used")
+    assert oddflow("score", "a.pcap", "--model", "m")[0] == 0
+    status, _, error = oddflow("score", "a.pcap", "--model", "m", "--url", "http://127.0.0.1:1")
+    assert status == 1 and "the gateway sets --model" in error
+
+
+def test_bad_input_gets_one_line_that_names_the_file(oddflow, url, tmp_path):
+    (tmp_path / "b.txt").write_text("no capture at all")
+    for command in (["flows"], ["score"], ["score", "--url", url]):
+        for name in ("b.txt", "missing"):
+            status, output, error = oddflow(*command, name)
+            assert (status, output, error.count("\n")) == (1, "", 1)
+            assert error.startswith(f"oddflow: {name}: ")
+
+
+def test_an_empty_capture_is_an_empty_result(oddflow, tmp_path):
+    (tmp_path / "empty.pcap").write_bytes(capture_from([]))
+    assert oddflow("score", "empty.pcap") == (0, "", "0 packets, 0 flows, 0 anomalous\n")
+
+
+@pytest.mark.parametrize("ending", ["closed pipe", "Ctrl-C"])
+def test_scoring_a_pipe_streams_and_ends_quietly(ending):
+    capture = capture_from(range(1000, 1004), seconds_apart=200)
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    command = [*ODDFLOW, "score", "-", "--json"]
+    with subprocess.Popen(command, env=environment(), bufsize=0, **pipes) as process:
+        process.stdin.write(capture[:-60])
+        assert json.loads(process.stdout.readline())["src_port"] == 1000
+        if ending == "Ctrl-C":
+            process.send_signal(signal.SIGINT)
+        else:
+            process.stdout.close()
+            process.stdin.write(capture[-60:])
+        assert process.wait(30) == (130 if ending == "Ctrl-C" else 1)
+        assert process.stderr.read() == b""

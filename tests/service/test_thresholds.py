@@ -1,0 +1,95 @@
+import pytest
+
+from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.bus.redis import RedisBus
+from oddflow.service.thresholds import ThresholdStore
+from oddflow.settings import SettingsError
+from tests.service.doubles import PortModel, capture_from, gateway_on, worker_on
+from tests.service.processes import wait_until
+
+RATE = {"false_alarm_rate": 0.1, "thresholds": {}}
+RAW = {"false_alarm_rate": 0.1, "thresholds": {"score": 9, "freeup": 4}}
+# Of each 100 flows, those above a score of 3, of 1, and a FreeUp score of 4.
+FLAGGED_AT_DEFAULT, FLAGGED_AT_RATE, FLAGGED_AT_RAW = 69, 89, 19
+
+
+def flagged(front, hundreds=1):
+    capture = capture_from(range(100, 100 + 100 * hundreds))
+    return front.http.post("/score", content=capture).json()["summary"]["anomalous"] / hundreds
+
+
+def test_a_change_reaches_every_worker_at_once(bus, tmp_path):
+    models = PortModel(1e-4), PortModel(1e-4)
+    with worker_on(bus, models[0]), worker_on(bus, models[1]), gateway_on(bus, tmp_path) as front:
+        http = front.http
+        assert http.get("/thresholds").json() == {"false_alarm_rate": 0.001, "thresholds": {}}
+        assert flagged(front, 10) == FLAGGED_AT_DEFAULT
+        assert http.put("/thresholds", json={"false_alarm_rate": 0.1}).json() == RATE
+        assert flagged(front, 10) == FLAGGED_AT_RATE
+        assert http.put("/thresholds", json={"thresholds": RAW["thresholds"]}).json() == RAW
+        assert flagged(front, 10) == FLAGGED_AT_RAW
+        assert http.put("/thresholds", json={"false_alarm_rate": 0.1}).json() == RATE
+        assert http.delete("/thresholds").json()["false_alarm_rate"] == 0.001
+        assert flagged(front, 10) == FLAGGED_AT_DEFAULT
+    assert all(model.calls for model in models)
+
+
+def test_a_change_survives_a_restart_and_a_new_model_keeps_only_the_rate(tmp_path):
+    def restart(model_id, change=None):
+        bus = MemoryBus()
+        with worker_on(bus, PortModel(id=model_id), 0.5), gateway_on(bus, tmp_path) as front:
+            if change:
+                front.http.put("/thresholds", json=change)
+            return flagged(front), front.http.get("/thresholds").json()
+
+    restart("first", RAW)
+    assert restart("first") == (FLAGGED_AT_RAW, RAW)
+    assert restart("second") == (FLAGGED_AT_RATE, RATE)
+    assert restart("first") == (FLAGGED_AT_RATE, RATE)
+
+
+def test_a_change_survives_the_loss_of_redis_or_of_the_state_folder(own_redis, tmp_path_factory):
+    bus = RedisBus(own_redis.url, lease=1)
+    with worker_on(bus), gateway_on(bus, tmp_path_factory.mktemp("state")) as front:
+        front.http.put("/thresholds", json=RAW)
+        own_redis.stop()
+        own_redis.start()
+        wait_until(lambda: bus.setting("thresholds"))
+    with worker_on(bus), gateway_on(bus, tmp_path_factory.mktemp("state")) as front:
+        assert (flagged(front), front.http.get("/thresholds").json()) == (FLAGGED_AT_RAW, RAW)
+
+
+def test_a_gateway_with_an_old_copy_takes_the_newer_one(tmp_path_factory):
+    old, new = (tmp_path_factory.mktemp("state") for _ in range(2))
+    bus = MemoryBus()
+    ThresholdStore(bus, old).set(0.2, {}, "")
+    ThresholdStore(bus, new).set(0.3, {}, "")
+    assert ThresholdStore(bus, old).sync().false_alarm_rate == 0.3
+    assert ThresholdStore(MemoryBus(), old).sync().false_alarm_rate == 0.3
+
+
+def test_bad_values_change_nothing(service):
+    http = service().http
+    before = http.get("/thresholds").json()
+    for body in [
+        "",
+        "{}",
+        "[1]",
+        '{"false_alarm_rate": 0}',
+        '{"false_alarm_rate": 5}',
+        '{"false_alarm_rate": NaN}',
+        '{"false_alarm": 0.1}',
+        '{"thresholds": {"score": true}}',
+        '{"thresholds": {"score": 1e999}}',
+        '{"thresholds": {"free_up": 3}}',
+    ]:
+        assert http.put("/thresholds", content=body).status_code == 422, body
+    assert http.put("/thresholds", content=" " * 100_000).status_code == 413
+    assert http.get("/thresholds").json() == before
+    assert http.put("/thresholds", content='\ufeff{"false_alarm_rate": 0.1}\r\n').json() == RATE
+
+
+def test_a_damaged_file_is_named(tmp_path):
+    (tmp_path / "thresholds.json").write_text("{")
+    with pytest.raises(SettingsError, match=r"thresholds\.json is damaged"):
+        ThresholdStore(MemoryBus(), tmp_path)
