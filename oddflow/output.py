@@ -10,12 +10,16 @@ import orjson
 from numpy.typing import NDArray
 
 from oddflow.models.results import DETECTORS, UNJUDGED, Results
+from oddflow.rows import take_results
 from oddflow.traffic.records import flow_records
 
 Record = dict[str, Any]
 
 # Later digits are rounding noise, which differs between batch sizes and devices.
 SCORE_DECIMALS = 3
+
+# So few records stay in the CPU's cache between being made and being written.
+ROWS_AT_ONCE = 1024
 
 _VERDICTS = {1: True, 0: False, UNJUDGED: None}
 
@@ -38,6 +42,14 @@ def result_records(results: Results) -> list[Record]:
     for row, reasons in results.reasons.items():
         records[row]["reasons"] = reasons
     return records
+
+
+def result_lines(results: Results) -> bytes:
+    """The same records, as one line of JSON each."""
+    starts = range(0, len(results), ROWS_AT_ONCE)
+    rows = np.arange(len(results))
+    parts = (take_results(results, rows[start : start + ROWS_AT_ONCE]) for start in starts)
+    return b"".join([json_lines(result_records(part)) for part in parts])
 
 
 def json_lines(records: Iterable[Record]) -> bytes:

@@ -13,6 +13,8 @@ SMALLEST_SLICE = 16
 GROWTH = 1.5
 FASTEST_ON_A_CORE = 1_600
 FASTEST_ON_A_GPU = 400_000
+FIRST_GUESS_ON_A_CPU = 400
+FIRST_GUESS_ON_A_GPU = 40_000
 
 
 class Pace:
@@ -20,9 +22,11 @@ class Pace:
 
     def __init__(self, device: str, slice_seconds: float = SLICE_SECONDS) -> None:
         self._seconds = slice_seconds
-        on_cpu = FASTEST_ON_A_CORE * (os.cpu_count() or 1)
-        self._fastest = on_cpu if device == "cpu" else FASTEST_ON_A_GPU
-        self.flows_per_second = 2 * SMALLEST_SLICE / SLICE_SECONDS
+        self.flows_per_second: float = FIRST_GUESS_ON_A_GPU
+        self._fastest = FASTEST_ON_A_GPU
+        if device == "cpu":
+            self.flows_per_second = FIRST_GUESS_ON_A_CPU
+            self._fastest = FASTEST_ON_A_CORE * (os.cpu_count() or 1)
 
     @property
     def slice_flows(self) -> int:

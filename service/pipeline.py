@@ -145,16 +145,20 @@ class Pipeline:
 
     def _exchange(self) -> None:
         self._backlog.fill(self._batch_flows)
-        while self._backlog.is_due(self._batch_flows) and self._has_room():
-            self._cut()
-            self._backlog.fill(self._batch_flows, wait=0)
         try:
-            self._put()
+            self._send()
         finally:
             if self._sent:
                 self._collect(0 if self._could_send_more() else REPLY_SECONDS)
+        self._send()  # so that the workers are busy while the caller writes out the replies
         if time.monotonic() > self._audit_due:
             self._audit()
+
+    def _send(self) -> None:
+        while self._backlog.is_due(self._batch_flows) and self._has_room():
+            self._cut()
+            self._backlog.fill(self._batch_flows, wait=0)
+        self._put()
 
     def _watch_fleet(self) -> None:
         if time.monotonic() < self._fleet_due:
@@ -175,7 +179,9 @@ class Pipeline:
 
     def _has_room(self) -> bool:
         if self._lane is not Queue.TAP:
-            return len(self._sent) < self._window
+            # Replies that wait behind a slow batch are held in memory, so they have a limit too.
+            unanswered = sum(sent.reply is None for sent in self._sent.values())
+            return unanswered < self._window and len(self._sent) < 4 * self._window
         size = sum(len(sent.message.body) for sent in self._sent.values())
         return len(self._sent) < TAP_BACKLOG_BATCHES and size < TAP_BACKLOG_BYTES
 

@@ -53,9 +53,13 @@ def become_service() -> threading.Event:
 
     for number in signals:
         signal.signal(number, on_signal)
+    tune_interpreter()
+    return stop
+
+
+def tune_interpreter() -> None:
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # or each full collection walks every imported module, in the middle of a request
-    return stop
 
 
 @contextmanager

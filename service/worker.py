@@ -14,13 +14,13 @@ import numpy as np
 
 from oddflow.errors import ModelError
 from oddflow.models.results import Results, Thresholds
+from oddflow.rows import concat_results, take_results
 from oddflow.service import messages
 from oddflow.service.bus import ALERTING_LANES, LANES, Bus, Delivery, Queue, UnavailableError
 from oddflow.service.fleet import WorkerStatus
 from oddflow.service.loops import RETRY_SECONDS, Trouble, log, repeating
 from oddflow.service.metrics import Metrics
 from oddflow.service.pacing import SLICE_SECONDS, Pace
-from oddflow.service.rows import concat_results, take_results
 from oddflow.service.thresholds import Override, newest_override
 from oddflow.traffic.heads import Heads
 

@@ -81,14 +81,13 @@ class _Output:
         self._counter = counter
 
     def add_results(self, results: "Results") -> None:
-        from oddflow.output import json_lines, result_records
+        from oddflow.output import result_lines, result_records
 
-        records = result_records(results)
         if self._as_json:
-            write(json_lines(records))
+            write(result_lines(results))
         else:
-            self._rank(records)
-        self._counter.add(len(records))
+            self._rank(result_records(results))
+        self._counter.add(len(results))
 
     def add_lines(self, lines: Sequence[bytes]) -> None:
         import orjson

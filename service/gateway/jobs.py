@@ -11,7 +11,7 @@ import orjson
 
 from oddflow.errors import OddflowError
 from oddflow.lines import split_lines
-from oddflow.output import json_lines, result_records
+from oddflow.output import result_lines
 from oddflow.service.alerts import Alerts
 from oddflow.service.bus import Bus, Queue
 from oddflow.service.fleet import Fleet
@@ -105,7 +105,7 @@ class Job:
         for reply in self._pipeline.replies(lambda: self._closed or stopped()):
             if reply.header.error:
                 raise BatchError(reply.header.error)
-            self._lines.append(json_lines(result_records(reply.results)))
+            self._lines.append(result_lines(reply.results))
             capture.tally.add(reply.results, reply.header.model)
         if self._pipeline.finished and not self.done and not self._closed:
             self._summary = orjson.dumps(capture.summary())

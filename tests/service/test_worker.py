@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from oddflow.errors import CaptureError, ModelError
+from oddflow.rows import concat_results
 from oddflow.service.bus import LANES, Message, Queue, UnavailableError
 from oddflow.service.bus.redis import RedisBus
 from oddflow.service.messages import decode_reply, encode_batch
 from oddflow.service.metrics import Metrics
 from oddflow.service.pacing import FASTEST_ON_A_GPU, SLICE_SECONDS, SMALLEST_SLICE, Pace
 from oddflow.service.pipeline import ModelChangedError, Pipeline
-from oddflow.service.rows import concat_results
 from oddflow.service.worker import ATTEMPTS, ScoringWorker
 from tests.service.doubles import SNAP_BYTES, PortModel, heads_from, sample, worker_on
 from tests.service.processes import wait_until

@@ -1,4 +1,4 @@
-"""Joining and splitting results, as the worker regroups batches."""
+"""Joining and splitting results."""
 
 from __future__ import annotations
 
@@ -41,11 +41,12 @@ def take_results(results: Results, rows: NDArray[np.intp]) -> Results:
     """`rows` must ascend, without repeats."""
     if len(rows) == len(results):
         return results
-    explained = np.flatnonzero(np.isin(rows, list(results.reasons)))
+    odd = np.flatnonzero(results.anomalous[rows] == 1)
+    pairs = zip(odd.tolist(), rows[odd].tolist(), strict=True)
     return Results(
-        results.flows[rows],
+        results.flows.take(rows),
         results.score[rows],
         results.scores[rows],
         results.anomalous[rows],
-        {place: results.reasons[int(rows[place])] for place in explained.tolist()},
+        {place: results.reasons.get(row, []) for place, row in pairs},
     )
