@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from oddflow.captures import CaptureReader
-from oddflow.chunks import display_name, read_chunks
-from oddflow.errors import CaptureError, LimitError, OddflowError
+from oddflow.errors import OddflowError
+from oddflow.feed import Feed
 from oddflow.service.bus import Bus, Queue
 from oddflow.service.fleet import Fleet
 from oddflow.service.loops import log, persist
 from oddflow.service.metrics import Metrics, TrafficMeter
 from oddflow.service.pipeline import Pipeline
 from oddflow.service.tally import Tally
-from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
-from oddflow.traffic.stream import FlowStream
 
-READ_BYTES = 1 << 20
 FILE_PATIENCE_SECONDS = 60.0
 # How long a worker that was told to stop keeps trying to put its last flows on the bus.
 FLUSH_SECONDS = 15.0
@@ -54,11 +51,11 @@ class CaptureWorker:
     def run(self, stop: threading.Event) -> dict[str, Any]:
         """Returns a summary when every flow is scored, or is on the bus after `stop`."""
         fleet = persist(self.check_ready, self._patience, stop)
-        flows = FlowStream(replace(self._options, snap_bytes=fleet.snap_bytes))
+        feed = Feed(self._listing, replace(self._options, snap_bytes=fleet.snap_bytes))
         pipeline = Pipeline(
             self._bus,
             self._metrics,
-            self._read(flows, stop),
+            feed.read(stop, TrafficMeter(self._metrics).update),
             lane=self._lane,
             snap_bytes=fleet.snap_bytes,
             patience=self._patience,
@@ -74,31 +71,10 @@ class CaptureWorker:
                 tally.add(reply.results, reply.header.model)
 
         persist(pipeline.hand_over, FLUSH_SECONDS)
-        summary = tally.summary(flows.summary())
-        summary["notes"][:0] = self._listing.summary().notes
+        summary = tally.summary(feed.summary())
         if stop.is_set():
             summary["anomalous"] = None
             summary["notes"].append("Stopped. The flows that were open are on the bus.")
         if failed:
             raise OddflowError(f"{failed} batches could not be scored; see the workers' logs")
         return summary
-
-    def _read(self, flows: FlowStream, stop: threading.Event) -> Iterator[Heads]:
-        meter = TrafficMeter(self._metrics)
-        failure: Exception | None = None
-        for path in self._listing.files:
-            try:
-                for chunk in read_chunks(path, READ_BYTES, stop):
-                    yield from flows.feed(chunk)
-                    meter.update(flows.summary())
-                flows.end_file(display_name(path))
-            except (CaptureError, LimitError) as error:
-                failure = type(error)(f"{display_name(path)}: {error}")
-            except OSError as error:
-                failure = error
-            if failure or stop.is_set():
-                break
-        yield from flows.finish()  # the flows before a fault are scored all the same
-        meter.update(flows.summary())
-        if failure:
-            raise failure

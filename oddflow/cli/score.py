@@ -2,8 +2,8 @@
 
 import heapq
 import sys
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from collections.abc import Sequence
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Annotated, Any
@@ -26,9 +26,7 @@ from oddflow.cli.terminal import Counter, note, write
 from oddflow.settings import SettingsError
 
 if TYPE_CHECKING:
-    from oddflow.captures import CaptureReader
-    from oddflow.models.model import Model
-    from oddflow.models.results import Results, Thresholds
+    from oddflow.models.results import Results
 
 Record = dict[str, Any]
 
@@ -125,41 +123,40 @@ def _score_locally(
     tzsp_ports: list[int] | None,
     output: _Output,
 ) -> Record:
+    from concurrent.futures import ThreadPoolExecutor
+
     from oddflow.captures import CaptureReader
+    from oddflow.feed import Feed
     from oddflow.models.model import load
     from oddflow.models.results import Thresholds
+    from oddflow.service.backlog import Backlog
+    from oddflow.service.pacing import Pace
     from oddflow.service.tally import Tally
 
     model = load(folder, device.value)
-    reader = CaptureReader(captures, traffic_options(tzsp_ports, snap_bytes=model.card.snap_bytes))
-    tally = Tally(model.card.id, model.card.calibrated)
+    thresholds = Thresholds(rate) if rate else Thresholds()
+    options = traffic_options(tzsp_ports, snap_bytes=model.card.snap_bytes)
+    feed = Feed(CaptureReader(captures, options), options)
+    pace, tally = Pace(model.device, CALL_SECONDS), Tally(model.card.id, model.card.calibrated)
     # Three threads: the next flows are decoded, and the last written, while these are scored.
+    backlog = Backlog(feed.read(threading.Event()))
     with ThreadPoolExecutor(1, "output") as writer:
-        written: Future[None] | None = None
-        for results in _judge(reader, model, Thresholds(rate) if rate else Thresholds()):
-            tally.add(results, model.card.id)
-            if written:
-                written.result()
-            written = writer.submit(output.add_results, results)
-        if written:
-            written.result()
-    return tally.summary(reader.summary())
-
-
-def _judge(reader: "CaptureReader", model: "Model", limits: "Thresholds") -> Iterator["Results"]:
-    from oddflow.service.backlog import Backlog
-    from oddflow.service.pacing import Pace
-
-    pace, backlog = Pace(model.device, CALL_SECONDS), Backlog(reader)
-    while not backlog.ended:
-        backlog.fill(pace.slice_flows)
-        if backlog.is_due(pace.slice_flows):
+        written = writer.submit(lambda: None)
+        while not backlog.ended:
+            backlog.fill(pace.slice_flows)
+            if not backlog.is_due(pace.slice_flows):
+                written.result()  # a closed pipe shows even while the input is silent
+                continue
             heads, started = backlog.take(pace.slice_flows), monotonic()
-            results = model.judge(heads, limits)
+            results = model.judge(heads, thresholds)
             pace.record(len(heads), monotonic() - started)
-            yield results
+            tally.add(results, model.card.id)
+            written.result()
+            written = writer.submit(output.add_results, results)
+        written.result()
     if backlog.source.error:
         raise backlog.source.error
+    return tally.summary(feed.summary())
 
 
 def _score_remotely(
