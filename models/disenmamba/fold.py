@@ -117,7 +117,7 @@ def _check_shapes(weights: Mapping[str, Array], config: DisenMambaConfig) -> Non
         config.objective == "masked",
     )
     outputs = CLASSES if masked else 1
-    expected = {
+    expected: dict[str, tuple[int, ...]] = {
         "embedding.weight": (TOKENS, width) if masked else (width, 1, EMBEDDING_TAPS),
         "head.weight": (outputs, width),
         "head.bias": (outputs,),

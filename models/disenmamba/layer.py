@@ -33,7 +33,7 @@ def from_view(sequence: Tensor, view: int, packets: int) -> Tensor:
     if "reversed" in VIEWS[view]:
         sequence = sequence.flip(1)
     if "packet" in VIEWS[view]:
-        return sequence.unflatten(1, (-1, packets)).transpose(1, 2)
+        return torch.unflatten(sequence, 1, (-1, packets)).transpose(1, 2)
     return torch.unflatten(sequence, 1, (packets, -1))
 
 

@@ -128,5 +128,5 @@ def test_weights_of_another_size_are_refused():
 
 
 def test_the_engine_imports_neither_torch_nor_triton():
-    code = "import sys, oddflow.models.disenmamba.cpu.engine; print({'torch', 'triton'} & {*sys.modules})"
+    code = f"import sys, {CpuEngine.__module__}; print({{'torch', 'triton'}} & {{*sys.modules}})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

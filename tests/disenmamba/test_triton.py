@@ -40,7 +40,7 @@ TINY = {
 FULL = {
     "paper": (DisenMambaConfig(), 3),
     "masked": (small(**MASKED, packets=17, length=16, width=32, state=8, feed_forward=64), 300),
-    "wide": (small(width=64, length=50, residual=True, feed_forward=256), 5),
+    "wide": (small(width=64, length=50, residual=True, feed_forward=128), 5),
 }
 CASES = [
     pytest.param(*case, id=name, marks=[] if INTERPRETED else on_cuda)

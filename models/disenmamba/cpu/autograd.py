@@ -25,13 +25,13 @@ def encode(
 ) -> tuple[Tensor, Tensor]:
     """The last layer's [flows, tokens, width], and gated outputs summed: [flows, blocks, inner]."""
     weights = (*folded.blocks, *folded.feed_forwards, *folded.ends)
-    h, sums = _Encode.apply(config, folded, tokens, threads, *weights)
+    h, sums = _Encode.apply(config, folded, tokens, threads, *weights)  # type: ignore[no-untyped-call]
     return h, sums
 
 
 def surprise(ends: Ends, h: Tensor, targets: Tensor, threads: int) -> tuple[Tensor, Tensor]:
     """Negative log-likelihood, and entropy. Only the first has a gradient."""
-    nll, entropy = _Surprise.apply(h, targets, threads, ends.head, ends.head_bias)
+    nll, entropy = _Surprise.apply(h, targets, threads, ends.head, ends.head_bias)  # type: ignore[no-untyped-call]
     return nll, entropy
 
 

@@ -119,11 +119,9 @@ def block_work(config: DisenMambaConfig) -> BlockWork:
 
 
 def block_gradients(config: DisenMambaConfig, work: BlockWork) -> BlockGradients:
-    return BlockGradients(
-        *zeros_like([work.inputs, work.projected, work.u, work.selection, work.step, work.y]),
-        state=empty(config.state, config.inner),
-        lanes=padded(np.zeros((round_up(2 * config.state), LANES), np.float32)),
-    )
+    arrays = [work.inputs, work.projected, work.u, work.selection, work.step, work.y]
+    state, lanes = empty(config.state, config.inner), empty(round_up(2 * config.state), LANES)
+    return BlockGradients(*zeros_like([*arrays, state, lanes]))
 
 
 def row_work(width: int, hidden: int) -> RowWork:

@@ -19,7 +19,7 @@ def checked(values: NDArray[np.integer], *, targets: bool = False) -> Tokens:
             f"targets must be under {limit}" if targets else f"tokens must be from 0 to {limit - 1}"
         )
     flows, packets, length = values.shape
-    return np.require(values, np.int16, "CW").reshape(flows, packets * length)
+    return np.require(values, np.int16, ["C", "W"]).reshape(flows, packets * length)
 
 
 class Encoder:

@@ -20,7 +20,7 @@ def encode(config: DisenMambaConfig, folded: Folded, embedded: Tensor) -> tuple[
     back = folded.fuse_backward.detach().contiguous().view_as(weights.fuse)
     sizes = layers.sizes(config, embedded.shape[1], torch.float32)
     with torch.cuda.device_of(embedded):
-        h, sums = _Encode.apply(sizes, back, embedded.flatten(1, 2).contiguous(), *weights)
+        h, sums = _Encode.apply(sizes, back, embedded.flatten(1, 2).contiguous(), *weights)  # type: ignore[no-untyped-call]
     return h, sums
 
 

@@ -1,3 +1,5 @@
+# Triton grows its tuples at compile time, and accepts no annotation that would tell mypy so.
+# mypy: disable-error-code="assignment, var-annotated"
 """The matrix products of a layer: one kernel before the scan and one after.
 
 Arrays of tokens are [flows, tokens, width]. Arrays that the scan touches are

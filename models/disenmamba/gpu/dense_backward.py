@@ -1,3 +1,5 @@
+# Triton grows its tuples at compile time, and accepts no annotation that would tell mypy so.
+# mypy: disable-error-code="assignment, var-annotated"
 """The gradients of the kernels in `dense`, in the order that they run.
 
 Each program sums the weights' gradients over its own tiles and writes them to its own slot. With
@@ -155,7 +157,7 @@ def select_backward_kernel(
     tl.store(matrix(d_select, slot, s.inner, s.selection_block), d_selector)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tiles"])
 def input_backward_kernel(
     h: tl.tensor,
     convolve: tl.tensor,
@@ -164,23 +166,27 @@ def input_backward_kernel(
     d_z: tl.tensor,
     d_fused: tl.tensor,
     d_h: tl.tensor,
+    tiles: tl.tensor,
     s: tl.constexpr,
     rows: tl.constexpr,
 ) -> None:
     """Gather each token's gradient from every view's gate and every tap that saw it."""
-    flow, at, valid = locate(tl.program_id(0), s, rows)
-    d = tl.zeros((rows, s.width), tl.float32)
-    for view in range(s.views):
-        sequence, steps = flow * s.views + view, step_of(view, at, s)
-        d_opening = tl.load(cells(d_z, sequence, at, s, s.inner), valid[:, None], 0.0)
-        d = tl.dot(d_opening, transposed(gate, view, s.width, s.inner), d)
-        for tap in range(s.conv):
-            later = steps + (s.conv - 1 - tap)
-            exists = valid & (later < s.tokens)
-            d_seen = tl.load(cells(d_x, sequence, later, s, s.inner), exists[:, None], 0.0)
-            d = tl.dot(d_seen, transposed(convolve, view * s.conv + tap, s.width, s.inner), d)
-    if s.residual:
-        x, scale = normalise(tl.load(cells(h, flow, at, s, s.width), valid[:, None], 0.0), False)
-        d = normalise_backward(x, scale, d, False)
-        d += tl.load(cells(d_fused, flow, at, s, s.width), valid[:, None], 0.0)
-    tl.store(cells(d_h, flow, at, s, s.width), d, valid[:, None])
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        flow, at, valid = locate(tile, s, rows)
+        d = tl.zeros((rows, s.width), tl.float32)
+        for view in range(s.views):
+            sequence, steps = flow * s.views + view, step_of(view, at, s)
+            d_opening = tl.load(cells(d_z, sequence, at, s, s.inner), valid[:, None], 0.0)
+            d = tl.dot(d_opening, transposed(gate, view, s.width, s.inner), d)
+            for tap in range(s.conv):
+                later = steps + (s.conv - 1 - tap)
+                exists = valid & (later < s.tokens)
+                d_seen = tl.load(cells(d_x, sequence, later, s, s.inner), exists[:, None], 0.0)
+                d = tl.dot(d_seen, transposed(convolve, view * s.conv + tap, s.width, s.inner), d)
+        if s.residual:
+            x, scale = normalise(
+                tl.load(cells(h, flow, at, s, s.width), valid[:, None], 0.0), False
+            )
+            d = normalise_backward(x, scale, d, False)
+            d += tl.load(cells(d_fused, flow, at, s, s.width), valid[:, None], 0.0)
+        tl.store(cells(d_h, flow, at, s, s.width), d, valid[:, None])

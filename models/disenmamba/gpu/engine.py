@@ -10,7 +10,7 @@ from torch import Tensor
 
 from oddflow.models.disenmamba.config import DisenMambaConfig
 from oddflow.models.disenmamba.fold import fold
-from oddflow.models.disenmamba.gpu import ends, layers
+from oddflow.models.disenmamba.gpu import ends, layers, tuning
 from oddflow.models.disenmamba.gpu.common import Sizes
 
 # A batch is cut into parts whose scan input has at most this many values: 1 GiB of them.
@@ -50,7 +50,8 @@ class GpuEngine:
     def score(self, tokens: Tensor) -> Tensor:
         """Each flow's cosine distance from its reconstruction: [batch]."""
         self.config.check_input("reconstruct", tokens.shape)
-        tokens, scores = tokens.contiguous(), self._bias.new_empty(len(tokens))
+        tokens = tokens.contiguous()
+        scores: Tensor = self._bias.new_empty(len(tokens))
         with torch.cuda.device_of(scores):
             for part, h, s in self._encode(tokens):
                 ends.cosine_kernel[(len(h),)](
@@ -65,23 +66,22 @@ class GpuEngine:
         nll, entropy = (self._bias.new_empty(targets.shape) for _ in range(2))
         with torch.cuda.device_of(nll):
             for part, h, s in self._encode(shown.contiguous()):
-                rows, warps, classes, per = layers.T["head"]
-                tiles = layers.count_tiles(h, rows)
-                ends.surprise_kernel[(min(tiles, per * layers.multiprocessors(h.device)),)](
-                    h, targets[part], self._head, self._bias, nll[part], entropy[part], tiles, s.constants, rows, classes,
-                    num_warps=warps,
+                tiling = tuning.SURPRISE
+                ends.surprise_kernel[(tiling.programs(h),)](
+                    h, targets[part], self._head, self._bias, nll[part], entropy[part],
+                    tiling.tiles(h), s.constants, classes=tuning.SURPRISE_CLASSES, **tiling.options,
                 )  # fmt: skip
         return nll, entropy
 
     def _encode(self, tokens: Tensor) -> Iterator[tuple[slice, Tensor, Sizes]]:
         """Each part of the batch, with the last layer's output for it."""
         s = layers.sizes(self.config, tokens.shape[1], torch.float16)
-        parts = math.ceil(len(tokens) * s.views * s.tokens * s.inner / PART_VALUES)
+        values = len(tokens) * s.views * s.tokens * s.inner
+        parts = min(len(tokens), math.ceil(values / PART_VALUES))
         for i in range(parts):
             part = slice(len(tokens) * i // parts, len(tokens) * (i + 1) // parts)
-            shape = (part.stop - part.start, s.tokens, s.width)
-            h, normal = layers.token_arrays(self._layers[0].gate, shape, s)
-            ends.embed_kernel[(layers.count_tiles(h, EMBED_ROWS),)](
+            h, normal = layers.token_arrays(self._layers[0].gate, part.stop - part.start, s)
+            ends.embed_kernel[(len(h) * math.ceil(s.tokens / EMBED_ROWS),)](
                 tokens[part], self._embedding, self._position, h, normal, s.constants, EMBED_ROWS,
                 self.config.objective == "masked",
             )  # fmt: skip

@@ -1,7 +1,6 @@
 """The launches that make up one layer, forward and backward."""
 
 import math
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -11,38 +10,14 @@ from torch.nn import functional
 
 from oddflow.models.disenmamba.config import DisenMambaConfig
 from oddflow.models.disenmamba.fold import Folded
-from oddflow.models.disenmamba.gpu import dense, dense_backward, scan
+from oddflow.models.disenmamba.gpu import dense, dense_backward, scan, tuning
 from oddflow.models.disenmamba.gpu.common import Sizes
+from oddflow.models.disenmamba.gpu.tuning import Scanning, Tiling
 
 WARP = 32
-T = dict(
-    sel_rows=64,
-    sel_warps=4,
-    sel_stages=2,
-    sel_per=4,
-    mix_rows=64,
-    mix_warps=4,
-    mix_stages=1,
-    mix_per=4,
-    mix_unroll=True,
-    per_lane=2,
-    ahead=8,
-    early=True,
-    level=2,
-    unroll=4,
-    scan_warps=1,
-    sel_dtype=torch.float16,
-    busy=8,
-    min_segment=32,
-    interval=8,
-    group=16,
-    ffb=(64, 4, 1),
-    gb=(64, 4, 1),
-    sb=(64, 8, 1),
-    ib=(64, 4, 2),
-    b_per=2,
-    head=(64, 4, 64, 4),
-)
+LOAD_BYTES = 16
+# Shared memory that mix_kernel may fill with the views' weights, to load them only once.
+RESIDENT_BYTES = 32 * 1024
 
 
 class Weights(NamedTuple):
@@ -97,7 +72,7 @@ def pack(folded: Folded, config: DisenMambaConfig, dtype: torch.dtype) -> Weight
 def sizes(config: DisenMambaConfig, packets: int, dtype: torch.dtype) -> Sizes:
     columns, piece = (
         2 * config.state + config.step_rank,
-        16 // (4 if dtype == torch.float32 else T["sel_dtype"].itemsize),
+        LOAD_BYTES // _selection_dtype(dtype).itemsize,
     )
     return Sizes(
         packets=packets, length=config.length, tokens=packets * config.length, views=config.views,
@@ -108,57 +83,125 @@ def sizes(config: DisenMambaConfig, packets: int, dtype: torch.dtype) -> Sizes:
     )  # fmt: skip
 
 
-@cache
-def multiprocessors(device: torch.device) -> int:
-    """The interpreter, on a CPU, counts as one."""
-    if device.type == "cpu":
-        return 1
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+def _selection_dtype(dtype: torch.dtype) -> torch.dtype:
+    return tuning.SELECTION_DTYPE if dtype == torch.float16 else dtype
 
 
-def count_tiles(h: Tensor, rows: int) -> int:
-    return len(h) * int(triton.cdiv(h.shape[1], rows))
+def token_arrays(like: Tensor, flows: int, s: Sizes) -> tuple[Tensor, Tensor]:
+    """Room for a layer's input, and for the normalised copy that its blocks read."""
+    h = like.new_empty(flows, s.tokens, s.width)
+    return h, torch.empty_like(h) if s.residual else h
 
 
-def _select(w: Weights, normal: Tensor, s: Sizes) -> tuple[Tensor, Tensor]:
-    # The scan reads one step ahead, so both arrays have a spare row past their end.
-    u, selection = (
-        normal.new_empty(len(normal) * s.views * s.tokens + 1, width, dtype=dt)[:-1].view(
-            -1, s.tokens, width
-        )
-        for width, dt in (
-            (s.inner, normal.dtype),
-            (s.selection, torch.float32 if normal.dtype == torch.float32 else T["sel_dtype"]),
-        )
+def infer(w: Weights, h: Tensor, normal: Tensor, s: Sizes) -> tuple[Tensor, Tensor]:
+    """One layer: the next h and its normalised copy."""
+    u, selection = _select(w, normal, s, tuning.SELECT)
+    _scan(w, u, selection, u, None, s, tuning.SCAN)
+    return _mix(w, h, normal, u, None, None, s, tuning.MIX)
+
+
+def forward(w: Weights, h: Tensor, normal: Tensor, s: Sizes) -> tuple[Tensor, Tensor, Saved]:
+    """As `infer`, keeping what `backward` needs."""
+    u, selection = _select(w, normal, s, tuning.TRAINING_SELECT)
+    y, fused = torch.empty_like(u), torch.empty_like(h)
+    checkpoints = h.new_empty(len(u), s.tokens // _interval(s), s.state, s.inner)
+    sums = h.new_empty(tuning.TRAINING_MIX.tiles(h), s.views, s.inner).unflatten(0, (len(h), -1))
+    _scan(w, u, selection, y, checkpoints, s, tuning.TRAINING_SCAN)
+    saved = Saved(h, normal, u, selection, y, checkpoints, fused, sums)
+    return *_mix(w, h, normal, y, fused, sums, s, tuning.TRAINING_MIX), saved
+
+
+def backward(
+    w: Weights, fuse_backward: Tensor, saved: Saved, d_output: Tensor, d_sums: Tensor, s: Sizes
+) -> tuple[Tensor, Weights]:
+    """The gradients of one layer's input and weights."""
+    h, normal, u, selection, y, checkpoints, fused, _ = saved
+    feeding, gating, selecting = (
+        tuning.FEED_FORWARD_BACKWARD,
+        tuning.GATE_BACKWARD,
+        tuning.SELECT_BACKWARD,
     )
-    tiles = count_tiles(normal, T["sel_rows"])
-    programs = min(tiles, triton.cdiv(T["sel_per"] * multiprocessors(u.device), s.views))
-    dense.select_kernel[s.views, programs](
-        normal, w.convolve, w.taps_bias, w.select, u, selection, tiles, s.constants, T["sel_rows"],
-        num_warps=T["sel_warps"], num_stages=T["sel_stages"],
+    feeders, gaters, selectors = (
+        feeding.programs(h),
+        gating.programs(h, s.views),
+        selecting.programs(h, s.views),
+    )
+    # Every program, or for `channels` every flow, writes its own copy of a weight's gradient.
+    copies = (*[selectors] * 3, len(h), *[gaters] * 2, *[feeders] * 4)
+    d = Weights(*(x.new_empty(count, *x.shape) for count, x in zip(copies, w, strict=True)))
+    d_fused, d_h, d_u, d_z = (torch.empty_like(x) for x in (h, h, u, u))
+    group = min(s.inner, max(1, tuning.SCAN_BACKWARD.states // s.state))
+    groups = s.inner // group
+    d_selection = selection.new_empty(len(u) * groups, s.tokens, s.selection)
+
+    dense_backward.feed_forward_backward_kernel[(feeders,)](
+        fused, w.widen, w.widen_bias, w.narrow, d_output, d_fused, d.widen, d.widen_bias, d.narrow,
+        d.narrow_bias, feeding.tiles(h), s.constants, **feeding.options,
+    )  # fmt: skip
+    dense_backward.gate_backward_kernel[s.views, gaters](
+        normal, y, w.gate, fuse_backward, d_fused, d_sums, d_u, d_z, d.gate, d.fuse,
+        gating.tiles(h), s.constants, **gating.options,
+    )  # fmt: skip
+    scan.scan_backward_kernel[(len(d_selection),)](
+        u, selection, w.channels, checkpoints, d_u, d_selection, d.channels, s.constants, group,
+        _interval(s), num_warps=1,
+    )  # fmt: skip
+    dense_backward.select_backward_kernel[s.views, selectors](
+        normal, w.convolve, w.taps_bias, w.select, d_selection, d_u, d.convolve, d.taps_bias,
+        d.select, selecting.tiles(h), s.constants, groups=groups, **selecting.options,
+    )  # fmt: skip
+    tiling = tuning.INPUT_BACKWARD
+    dense_backward.input_backward_kernel[(tiling.programs(h),)](
+        h, w.convolve, w.gate, d_u, d_z, d_fused, d_h, tiling.tiles(h), s.constants,
+        **tiling.options,
+    )  # fmt: skip
+    return d_h, Weights(*(gradient.sum(0) for gradient in d))
+
+
+def _interval(s: Sizes) -> int:
+    return math.gcd(s.tokens, tuning.SCAN_BACKWARD.interval)
+
+
+def _select(w: Weights, normal: Tensor, s: Sizes, tiling: Tiling) -> tuple[Tensor, Tensor]:
+    # The scan reads one step ahead, so both arrays have a spare row past their end.
+    rows = len(normal) * s.views * s.tokens + 1
+    u, selection = (
+        normal.new_empty(rows, width, dtype=dt)[:-1].view(-1, s.tokens, width)
+        for width, dt in ((s.inner, normal.dtype), (s.selection, _selection_dtype(normal.dtype)))
+    )
+    dense.select_kernel[s.views, tiling.programs(normal, s.views)](
+        normal, w.convolve, w.taps_bias, w.select, u, selection, tiling.tiles(normal), s.constants,
+        **tiling.options,
     )  # fmt: skip
     return u, selection
 
 
 def _scan(
-    w: Weights, u: Tensor, selection: Tensor, y: Tensor, checkpoints: Tensor | None, s: Sizes
+    w: Weights,
+    u: Tensor,
+    selection: Tensor,
+    y: Tensor,
+    checkpoints: Tensor | None,
+    s: Sizes,
+    how: Scanning,
 ) -> None:
-    per_lane, lanes = T["per_lane"], WARP * T["scan_warps"]
-    programs = triton.cdiv(len(u) * s.inner // per_lane, lanes)
-    segments = T["busy"] * multiprocessors(u.device) // (programs * T["scan_warps"])
+    warps = triton.cdiv(len(u) * s.inner // how.per_lane, WARP)
+    segments = tuning.BUSY_WARPS * tuning.multiprocessors(u.device) // warps
     # Scanning twice pays only from three segments up.
-    segment = max(triton.cdiv(s.tokens, segments), T["min_segment"]) if segments > 2 else s.tokens
+    segment = (
+        max(triton.cdiv(s.tokens, segments), tuning.SHORTEST_SEGMENT) if segments > 2 else s.tokens
+    )
     segments = triton.cdiv(s.tokens, segment)
 
     def launch(count: int, *outputs: Tensor | None) -> None:
-        scan.scan_kernel[programs, count](
-            u, selection, w.channels, *outputs, len(u), segment, s.constants, lanes, per_lane, math.gcd(s.tokens, T["interval"]),
-            T["ahead"], T["early"], T["level"], T["unroll"], num_warps=T["scan_warps"],
+        scan.scan_kernel[warps, count](
+            u, selection, w.channels, *outputs, len(u), segment, s.constants, WARP, how.per_lane,
+            _interval(s), how.ahead, how.unroll, num_warps=1, maxnreg=how.registers,
         )  # fmt: skip
 
-    summaries = None
+    # One segment has no summary to read. It takes the same kernel, to spare a compilation.
+    summaries = w.channels.new_empty(len(u) if segments > 1 else 0, segments, s.state + 1, s.inner)
     if segments > 1:
-        summaries = w.channels.new_empty(len(u), segments, s.state + 1, s.inner)
         launch(segments - 1, None, summaries, None)
     launch(segments, y, summaries, checkpoints)
 
@@ -171,89 +214,12 @@ def _mix(
     fused: Tensor | None,
     sums: Tensor | None,
     s: Sizes,
+    tiling: Tiling,
 ) -> tuple[Tensor, Tensor]:
-    next_h, next_normal = token_arrays(h, h.shape, s)
-    tiles = count_tiles(h, T["mix_rows"])
-    dense.mix_kernel[(min(tiles, T["mix_per"] * multiprocessors(h.device)),)](
+    next_h, next_normal = token_arrays(h, len(h), s)
+    dense.mix_kernel[(tiling.programs(h),)](
         h, normal, y, w.gate, w.fuse, w.widen, w.widen_bias, w.narrow, w.narrow_bias, next_h,
-        next_normal, fused, sums, tiles, s.constants, T["mix_rows"], T["mix_unroll"] and fused is None,
-        num_warps=T["mix_warps"], num_stages=T["mix_stages"],
+        next_normal, fused, sums, tiling.tiles(h), s.constants,
+        resident=w.gate.nbytes + w.fuse.nbytes <= RESIDENT_BYTES, **tiling.options,
     )  # fmt: skip
     return next_h, next_normal
-
-
-def token_arrays(like: Tensor, shape: tuple[int, ...], s: Sizes) -> tuple[Tensor, Tensor]:
-    """Room for a layer's input, and for the normalised copy that its blocks read."""
-    h = like.new_empty(shape)
-    return h, like.new_empty(shape) if s.residual else h
-
-
-def infer(w: Weights, h: Tensor, normal: Tensor, s: Sizes) -> tuple[Tensor, Tensor]:
-    """One layer: the next h and its normalised copy."""
-    u, selection = _select(w, normal, s)
-    _scan(w, u, selection, u, None, s)
-    return _mix(w, h, normal, u, None, None, s)
-
-
-def forward(w: Weights, h: Tensor, normal: Tensor, s: Sizes) -> tuple[Tensor, Tensor, Saved]:
-    """As `infer`, keeping what `backward` needs."""
-    u, selection = _select(w, normal, s)
-    y, fused = torch.empty_like(u), torch.empty_like(h)
-    checkpoints = h.new_empty(
-        len(u), triton.cdiv(s.tokens, math.gcd(s.tokens, T["interval"])), s.state, s.inner
-    )
-    sums = h.new_empty(len(h), triton.cdiv(s.tokens, T["mix_rows"]), s.views, s.inner)
-    _scan(w, u, selection, y, checkpoints, s)
-    saved = Saved(h, normal, u, selection, y, checkpoints, fused, sums)
-    return *_mix(w, h, normal, y, fused, sums, s), saved
-
-
-def backward(
-    w: Weights, fuse_backward: Tensor, saved: Saved, d_output: Tensor, d_sums: Tensor, s: Sizes
-) -> tuple[Tensor, Weights]:
-    """The gradients of one layer's input and weights."""
-    h, normal, u, selection, y, checkpoints, fused, _ = saved
-    programs = min(count_tiles(h, 64), T["b_per"] * multiprocessors(h.device))
-    per_view = triton.cdiv(programs, s.views)
-    # Every program, or for `channels` every flow, writes its own copy of a weight's gradient.
-    copies = (per_view, per_view, per_view, len(h), per_view, per_view, *[programs] * 4)
-    d = Weights(*(x.new_empty(count, *x.shape) for count, x in zip(copies, w, strict=True)))
-    d_fused, d_h, d_u, d_z = (torch.empty_like(x) for x in (h, h, u, u))
-    group = min(s.inner, T["group"])
-    groups = s.inner // group
-    d_selection = selection.new_empty(len(u) * groups, s.tokens, s.selection)
-
-    rows, warps, stages = T["ffb"]
-    dense_backward.feed_forward_backward_kernel[(programs,)](
-        fused, w.widen, w.widen_bias, w.narrow, d_output, d_fused, d.widen, d.widen_bias, d.narrow,
-        d.narrow_bias, count_tiles(h, rows), s.constants, rows, num_warps=warps, num_stages=stages,
-    )  # fmt: skip
-    rows, warps, stages = T["gb"]
-    dense_backward.gate_backward_kernel[s.views, per_view](
-        normal, y, w.gate, fuse_backward, d_fused, d_sums, d_u, d_z, d.gate, d.fuse,
-        count_tiles(h, rows), s.constants, rows, num_warps=warps, num_stages=stages,
-    )  # fmt: skip
-    scan.scan_backward_kernel[(len(d_selection),)](
-        u, selection, w.channels, checkpoints, d_u, d_selection, d.channels, s.constants, group, math.gcd(s.tokens, T["interval"]),
-        num_warps=1,
-    )  # fmt: skip
-    rows, warps, stages = T["sb"]
-    dense_backward.select_backward_kernel[s.views, per_view](
-        normal, w.convolve, w.taps_bias, w.select, d_selection, d_u, d.convolve, d.taps_bias,
-        d.select, count_tiles(h, rows), s.constants, rows, groups, num_warps=warps, num_stages=stages,
-    )  # fmt: skip
-    rows, warps, stages = T["ib"]
-    dense_backward.input_backward_kernel[(count_tiles(h, rows),)](
-        h,
-        w.convolve,
-        w.gate,
-        d_u,
-        d_z,
-        d_fused,
-        d_h,
-        s.constants,
-        rows,
-        num_warps=warps,
-        num_stages=stages,
-    )
-    return d_h, Weights(*(gradient.sum(0) for gradient in d))

@@ -1,3 +1,5 @@
+# Triton grows its tuples at compile time, and accepts no annotation that would tell mypy so.
+# mypy: disable-error-code="assignment, var-annotated"
 """The selective scan, forward and backward.
 
 `channels` is [views, state + rank + 2, inner]: A, the step's projection, its bias, and D.
@@ -60,8 +62,6 @@ def scan_kernel(
     per_lane: tl.constexpr,
     interval: tl.constexpr,
     ahead: tl.constexpr,
-    early: tl.constexpr,
-    level: tl.constexpr,
     unroll: tl.constexpr,
 ) -> None:
     """Each thread keeps the whole state of `per_lane` channels in its registers.
@@ -71,7 +71,7 @@ def scan_kernel(
     with each segment's last state from a start of zero, and the sum of its steps. The second
     starts each segment from the summaries before it.
 
-    y may be u. `checkpoints` takes the state before every `interval` steps, which divides the tokens.
+    y may be u. `checkpoints` takes the state every `interval` steps, a divisor of the tokens.
     """
     lane = tl.program_id(0) * lanes + tl.arange(0, lanes)[:, None]
     per_sequence: tl.constexpr = s.inner // per_lane
@@ -82,10 +82,12 @@ def scan_kernel(
     start = tl.program_id(1) * segment
     stop = tl.minimum(start + segment, s.tokens)
     first = sequence * s.tokens + start
-    mine = u + first * s.inner + lane % per_sequence * per_lane
+    own_u = u + first * s.inner + lane % per_sequence * per_lane
     u += first * s.inner + e
     # Between them, the lanes of a sequence prefetch a whole row.
-    spread = selection + first * s.selection + lane % per_sequence * s.selection // per_sequence
+    own_selection = (
+        selection + first * s.selection + lane % per_sequence * s.selection // per_sequence
+    )
     selection += first * s.selection + tl.arange(0, piece)[None, :]
 
     channels += sequence % s.views * ((s.state + s.rank + 2) * s.inner) + e
@@ -98,16 +100,14 @@ def scan_kernel(
     bias = tl.load(channels + (s.state + s.rank) * s.inner)
     skip = tl.load(channels + (s.state + s.rank + 1) * s.inner)
 
-    if summaries is not None:
-        summaries += sequence * tl.cdiv(s.tokens, segment) * ((s.state + 1) * s.inner) + e
-        if y is not None:
-            for before in range(tl.program_id(1)):
-                summary = summaries + before * ((s.state + 1) * s.inner)
-                across, joined = _decays(tl.load(summary + s.state * s.inner), rates, s), ()
-                for n in tl.static_range(s.state):
-                    joined += (across[n] * h[n] + tl.load(summary + n * s.inner),)
-                h = joined
+    summaries += sequence * tl.cdiv(s.tokens, segment) * ((s.state + 1) * s.inner) + e
     if y is not None:
+        for before in range(tl.program_id(1)):
+            summary = summaries + before * ((s.state + 1) * s.inner)
+            across, joined = _decays(tl.load(summary + s.state * s.inner), rates, s), ()
+            for n in tl.static_range(s.state):
+                joined += (across[n] * h[n] + tl.load(summary + n * s.inner),)
+            h = joined
         y += first * s.inner + e
     if checkpoints is not None:
         checkpoints += sequence * (s.tokens // interval * s.state * s.inner) + e
@@ -115,19 +115,15 @@ def scan_kernel(
     elapsed = tl.zeros((lanes, per_lane), tl.float32)
     next_x, next_pieces = _fetch(u, selection, s)
     for t in tl.range(start, stop, loop_unroll_factor=unroll):
-        if early:
-            x, pieces = next_x.to(tl.float32), next_pieces
-            next_x, next_pieces = _fetch(u + s.inner, selection + s.selection, s)
-        else:
-            raw_x, pieces = _fetch(u, selection, s)
-            x = raw_x.to(tl.float32)
+        x, pieces = next_x.to(tl.float32), next_pieces
+        next_x, next_pieces = _fetch(u + s.inner, selection + s.selection, s)
         if COMPILED and ahead > 0:
-            _prefetch(mine + ahead * s.inner, level)
-            _prefetch(spread + ahead * s.selection, level)
+            _prefetch(own_u + ahead * s.inner)
+            _prefetch(own_selection + ahead * s.selection)
         u += s.inner
-        mine += s.inner
+        own_u += s.inner
         selection += s.selection
-        spread += s.selection
+        own_selection += s.selection
         if checkpoints is not None and t % interval == 0:
             for n in tl.static_range(s.state):
                 tl.store(checkpoints + (t // interval * s.state + n) * s.inner, h[n])
@@ -158,15 +154,9 @@ def scan_kernel(
 
 
 @triton.jit
-def _prefetch(pointers: tl.tensor, level: tl.constexpr) -> None:
-    if level == 1:
-        tl.inline_asm_elementwise(
-            "prefetch.global.L1 [$1];", "=r,l", [pointers], tl.int32, False, 1
-        )
-    else:
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1
-        )
+def _prefetch(pointers: tl.tensor) -> None:
+    """Only a hint, so the addresses need not be valid."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit
