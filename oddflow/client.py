@@ -96,11 +96,10 @@ class Client:
                         raise ServiceError(f"{name}: {error}", error.status) from None
                     raise
                 query["seq"] += 1
-        except BaseException:
-            # Left open, the stream would hold its place on the gateway and end up as alerts.
+        finally:
+            # Frees the last reply. Left open, a stream would hold its place and end up as alerts.
             with suppress(httpx.HTTPError, RuntimeError):  # RuntimeError: already closed
                 self._http.delete("/score", params={"stream": query["stream"]}, timeout=1)
-            raise
 
     def _send_chunk(self, chunk: bytes, query: dict[str, Any]) -> Iterator[list[bytes]]:
         seen = 0  # a reply that broke off comes again whole

@@ -33,6 +33,8 @@ class Backlog:
             heads = self.source.poll(max(0, deadline - time.monotonic()))
             if heads is None:
                 return
+            if not len(heads):
+                continue
             if not self.flows:
                 self._due_at = time.monotonic() + FILL_SECONDS
             self._waiting.append(heads)

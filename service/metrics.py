@@ -38,6 +38,8 @@ class Metrics:
         self.packets = self._counter("packets", "Packets read.")
         self.skipped = self._counter("packets_skipped", "Packets that joined no flow.", "reason")
         self.flows = self._counter("flows", "Flows assembled.")
+        self.early = self._counter("heads_early", "Heads sent early, as their pool was full.")
+        self.evicted = self._counter("flows_evicted", "Open flows dropped from a full table.")
         self.results = self._counter("results", "Results received from workers.")
         self.resent = self._counter("batches_resent", "Batches that the bus had lost.")
 
@@ -98,7 +100,12 @@ class TrafficMeter:
 
     def update(self, summary: Summary) -> None:
         metrics = self._metrics
-        totals = {metrics.packets: summary.packets, metrics.flows: summary.flows}
+        totals = {
+            metrics.packets: summary.packets,
+            metrics.flows: summary.flows,
+            metrics.early: summary.early_heads,
+            metrics.evicted: summary.evicted_flows,
+        }
         totals |= {metrics.skipped.labels(why): count for why, count in summary.skipped.items()}
         for counter, total in totals.items():
             counter.inc(total - self._seen.get(counter, 0))

@@ -50,6 +50,9 @@ def show_summary(summary: Record) -> None:
     parts = [f"{summary['packets']:,} packets", f"{summary['flows']:,} flows"]
     if summary.get("anomalous") is not None:
         parts.append(f"{summary['anomalous']:,} anomalous")
+    for key, fate in {"early_heads": "ended early", "evicted_flows": "evicted"}.items():
+        if summary[key]:
+            parts.append(f"{summary[key]:,} {fate} to save memory")
     note(", ".join(parts))
     if skipped := [f"{why} {count:,}" for why, count in summary["skipped"].items() if count]:
         note(f"Packets skipped: {', '.join(skipped)}")

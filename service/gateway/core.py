@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from oddflow.service.alerts import Alerts
 from oddflow.service.bus import Bus, OverloadError, Queue, UnavailableError
@@ -100,7 +101,8 @@ class Gateway:
     def score(self, stream: str | None, chunk: Chunk, client_left: Callable[[], bool]) -> Job:
         """Blocks until every flow of the chunk that can be scored yet has been."""
         if stream is None:
-            with closing(Job(self._new_capture(), chunk)) as job:
+            capture = self._new_capture(max_decompressed_bytes=self.limits.upload_bytes)
+            with closing(Job(capture, chunk)) as job:
                 return self._run(job, client_left)
         with self.streams.job(stream, chunk, self._new_capture) as (owner, job):
             self._run(job, client_left)
@@ -113,9 +115,10 @@ class Gateway:
             raise UnavailableError("the gateway stopped before every flow was scored")
         return job
 
-    def _new_capture(self) -> Capture:
+    def _new_capture(self, **limits: Any) -> Capture:
         fleet = self.fleet()
-        return Capture(self._backend, replace(self._traffic, snap_bytes=fleet.snap_bytes), fleet)
+        options = replace(self._traffic, snap_bytes=fleet.snap_bytes, **limits)
+        return Capture(self._backend, options, fleet)
 
     def _keep_thresholds(self) -> None:
         self.thresholds.sync()

@@ -60,6 +60,7 @@ class Capture:
                     flows.end_file(f"part {number}")
                 for data in file.chunks():
                     yield from flows.feed(data)
+                    yield Heads.empty()  # a job that was given up ends here, even with no flows
             if chunk.ends_file is not None:
                 flows.end_file(chunk.ends_file)
             if chunk.final:

@@ -81,6 +81,7 @@ def test_bad_requests_get_one_line_each(service):
         (400, "multipart", {"content": b"x", "headers": {"Content-Type": "multipart/form-data"}}),
         (413, "2,000 bytes", {"content": bytes(2001)}),
         (413, "2,000 bytes", {"content": iter([bytes(1500)] * 2)}),
+        (413, "unpacks", {"content": gzip.compress(capture_from([1] * 100))}),
         (422, "needs stream", {"params": {"seq": 0}}),
         (422, "false_alarm_rate", {"params": {"false_alarm_rate": "nan"}}),
     ]
