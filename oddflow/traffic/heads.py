@@ -25,6 +25,8 @@ FLOW = np.dtype(
         ("ip_version", "u1"),
         ("proto", "u1"),
         ("packets", "u1"),  # in this head, 1 to HEAD_PACKETS
+        ("vlan", "<u2", 2),  # the first packet's two outermost tags; 0 where it has none
+        ("tunnel_id", "<u4"),  # its innermost VNI, GRE key, TEID or session; 0 where it has none
     ],
     align=True,
 )

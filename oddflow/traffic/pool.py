@@ -1,0 +1,103 @@
+"""Packets of heads that wait, and the emission of a head."""
+
+from oddflow.traffic.conversation import port, protocol
+from oddflow.traffic.heads import HEAD_PACKETS
+from oddflow.traffic.jit import Bytes, Record, Records, copy, fold, inline
+from oddflow.traffic.protocols import ICMP, ICMPV6
+from oddflow.traffic.state import CELL_BYTES, Output
+
+SERIAL_BITS, ID_BITS = 32, 53
+
+
+@inline
+def _add_cell(state: Record, cells: Records, flow: Record) -> int:
+    index = state.free_cell
+    if index:
+        state.free_cell = cells[index].next
+    else:
+        state.cells_made += 1
+        index = state.cells_made
+    state.cells_used += 1
+    if flow.first_cell:
+        cells[flow.last_cell].next = index
+    else:
+        flow.first_cell = index
+    flow.last_cell = index
+    return int(index)
+
+
+@inline
+def store(state: Record, cells: Records, flow: Record, packet: Record, data: Bytes) -> None:
+    stored = min(packet.captured, state.snap)
+    cell = cells[_add_cell(state, cells, flow)]
+    cell.time_ns, cell.length, cell.stored = packet.time_ns, packet.length, stored
+    cell.transport_at, cell.payload_at = packet.transport_at, packet.payload_at
+    cell.side = packet.side
+    for at in range(0, stored, CELL_BYTES):
+        if at:
+            cell = cells[_add_cell(state, cells, flow)]
+        copy(cell.data, 0, data, packet.at + at, min(stored - at, CELL_BYTES))
+    flow.packets += 1
+
+
+@inline
+def identity(keyed: Record, time_ns: int) -> int:
+    return fold(fold(fold(time_ns, keyed.a0 ^ keyed.b1), keyed.b0 ^ keyed.a1), keyed.rest)
+
+
+@inline
+def _set_address(address: Bytes, first: int, second: int) -> None:
+    for at in range(8):
+        address[at], address[8 + at] = first >> 8 * at, second >> 8 * at
+
+
+@inline
+def _describe(row: Record, flow: Record, start_ns: int, id_base: int) -> None:
+    # The serial number makes the ID unique in its stream, and the hashes among other streams.
+    serial = (id_base + flow.serial) & ((1 << SERIAL_BITS) - 1)
+    row.flow_id = (identity(flow, start_ns) << SERIAL_BITS | serial) & ((1 << ID_BITS) - 1)
+    row.start_ns, row.window, row.packets = start_ns, 0, flow.packets
+    row.ip_version, row.proto = flow.rest >> 40 & 0xFF, protocol(flow)
+    _set_address(row.dest_ip if flow.client else row.src_ip, flow.a0, flow.a1)
+    _set_address(row.src_ip if flow.client else row.dest_ip, flow.b0, flow.b1)
+    row.src_port, row.dest_port = port(flow, flow.client), port(flow, 1 - flow.client)
+    if row.proto in (ICMP, ICMPV6):
+        row.dest_port = flow.sequence
+    row.vlan[0], row.vlan[1], row.tunnel_id = flow.vlans, flow.vlans >> 16, flow.tunnel_id
+
+
+@inline
+def has_room(state: Record, out: Output) -> bool:
+    """For two heads: one packet can end a flow, and be the whole of the next."""
+    return bool(
+        state.out_flows + 2 <= len(out.flows)
+        and state.out_bytes + 2 * HEAD_PACKETS * state.snap <= len(out.data)
+    )
+
+
+@inline
+def emit(state: Record, cells: Records, flow: Record, out: Output) -> None:
+    """Moves a waiting head to `out`, whose unused packets must be zero."""
+    cell = cells[flow.first_cell]
+    time_ns, to, freed = cell.time_ns, state.out_bytes, 0
+    _describe(out.flows[state.out_flows], flow, time_ns, state.id_base)
+    for number in range(flow.packets):
+        if number:
+            cell = cells[cell.next]
+        packet, stored = out.packets[state.out_flows, number], cell.stored
+        time_ns = max(time_ns, cell.time_ns)  # so that no gap is negative
+        packet.time_ns, packet.stored = time_ns, stored
+        packet.length, packet.payload = cell.length, cell.length - cell.payload_at
+        packet.transport_at, packet.payload_at = cell.transport_at, cell.payload_at
+        packet.from_server = cell.side != flow.client
+        for at in range(0, stored, CELL_BYTES):
+            if at:
+                cell = cells[cell.next]
+                freed += 1
+            copy(out.data, to + at, cell.data, 0, min(stored - at, CELL_BYTES))
+        to += stored
+    cell.next, state.free_cell, flow.first_cell = state.free_cell, flow.first_cell, 0
+    state.cells_used -= freed + flow.packets
+    state.out_bytes = to
+    state.out_flows += 1
+    state.emitted += 1

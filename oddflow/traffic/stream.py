@@ -1,0 +1,126 @@
+"""The bytes of captures in, flow heads out, with no I/O."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from oddflow.errors import CaptureError, LimitError
+from oddflow.traffic.compression import MAGIC_SIZE, Member, is_compressed
+from oddflow.traffic.decode import DECODED, decode
+from oddflow.traffic.framing import BATCH_FRAMES, Framer
+from oddflow.traffic.heads import Heads
+from oddflow.traffic.options import TrafficOptions
+from oddflow.traffic.reasons import REASONS
+from oddflow.traffic.table import FlowTable
+
+MAX_NOTES = 100
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Once a stream is finished, `packets` is `packets_in_flows` plus all that were skipped."""
+
+    packets: int = 0
+    flows: int = 0  # heads emitted
+    skipped: dict[str, int] = field(default_factory=dict)  # packets, by reason
+    notes: tuple[str, ...] = ()
+    packets_in_flows: int = 0
+    early_heads: int = 0  # emitted before they were due, because the pool was full
+    evicted_flows: int = 0  # forgotten while still open, because the table was full
+
+
+class FlowStream:
+    """Flows continue from one file to the next. Run each iterator to its end before the next call.
+
+    After an error, `finish` still gives the flows that were read before it.
+    """
+
+    def __init__(self, options: TrafficOptions) -> None:
+        self._limit = options.max_decompressed_bytes
+        self._tzsp_ports = np.array(options.tzsp_ports, np.int64)
+        self._framer = Framer(options.max_record_bytes)
+        self._table = FlowTable(options)
+        self._packets = np.empty(BATCH_FRAMES, DECODED)
+        self._member: Member | None = None
+        self._after_member: bytes | None = None  # too few bytes to tell what follows a member
+        self._decompressed = 0
+        self._notes: list[str] = []
+        self.first_ns: int | None = None  # the first packet's time
+
+    def feed(self, chunk: bytes | memoryview) -> Iterator[Heads]:
+        """Takes any slice of the input. `chunk` may be reused once the iterator has ended."""
+        view = memoryview(chunk)
+        try:
+            while view:
+                if self._member:
+                    view = yield from self._unpack(self._member, view)
+                elif self._after_member is not None:
+                    view = self._look_past_member(self._after_member, view)
+                elif view := (yield from self._read(view)):
+                    self._member = Member(view)
+        except (CaptureError, LimitError):
+            self._member = self._after_member = None
+            self._framer.reset()
+            raise
+        yield from self._table.take()
+
+    def end_file(self, name: str = "") -> None:
+        """Says that a file ends here, so that the next one is read even if this one is cut off."""
+        member, self._member, self._after_member = self._member, None, None
+        note = self._framer.end_file()
+        if member:
+            note = f"cut off in its compressed data; {self._table.state['packets']:,} packets read"
+        if note and len(self._notes) < MAX_NOTES:
+            self._notes.append(f"{name or 'the capture'} is {note}")
+
+    def finish(self) -> Iterator[Heads]:
+        """Ends the input, and emits the heads that still wait."""
+        self.end_file()
+        yield from self._table.flush()
+
+    def summary(self) -> Summary:
+        state = self._table.state
+        counts = state["skipped"].tolist()
+        return Summary(
+            packets=int(state["packets"]),
+            flows=int(state["emitted"]),
+            skipped={name: counts[code] for code, name in REASONS.items() if counts[code]},
+            notes=tuple(self._notes),
+            packets_in_flows=int(state["used"]),
+            early_heads=int(state["early"]),
+            evicted_flows=int(state["evicted"]),
+        )
+
+    def _read(self, view: memoryview) -> Generator[Heads, None, memoryview]:
+        """Reads plain bytes. Returns the rest of them if a compressed file starts there."""
+        for data, frames in self._framer.feed(view):
+            if self.first_ns is None:
+                self.first_ns = int(frames["time_ns"][0])
+            packets = self._packets[: len(frames)]
+            decode(data, frames, self._tzsp_ports, packets)
+            yield from self._table.add(data, packets)
+        return self._framer.take_compressed()
+
+    def _unpack(self, member: Member, view: memoryview) -> Generator[Heads, None, memoryview]:
+        before = member.taken
+        for piece in member.unpack(view):
+            self._decompressed += len(piece)
+            if self._decompressed > self._limit:
+                raise LimitError(f"the capture unpacks to more than {self._limit:,} bytes")
+            if (yield from self._read(memoryview(piece))):
+                raise LimitError("the capture is compressed twice, and the limit is once")
+        if member.ended:
+            self._member, self._after_member = None, b""
+        return view[member.taken - before :]
+
+    def _look_past_member(self, held: bytes, view: memoryview) -> memoryview:
+        """Another member may go on in the middle of a record, where the framer would not look."""
+        if held or not view[0]:  # some writers pad with zeros
+            view = memoryview((held + view).lstrip(b"\0"))
+        if len(view) < MAGIC_SIZE:
+            self._after_member = bytes(view)
+            return view[:0]
+        self._after_member = None
+        self._member = Member(view) if is_compressed(view) else None
+        return view

@@ -1,0 +1,199 @@
+"""The flow table's kernel: decoded packets in, heads out.
+
+Every choice is made packet by packet, from the limits and never from the present size of an
+array. So neither the cut of the batches nor the hash seed can change a result.
+"""
+
+from oddflow.traffic import fragments, index, pool
+from oddflow.traffic.clock import tick
+from oddflow.traffic.conversation import follow, guess_client, starts_anew
+from oddflow.traffic.heads import HEAD_PACKETS
+from oddflow.traffic.jit import Bytes, Record, Records, inline, kernel, prefetch
+from oddflow.traffic.state import (
+    ATTEMPT,
+    ATTEMPT_WAITING,
+    CELL_BYTES,
+    CLOSED,
+    CONFIRMED,
+    CONFIRMED_WAITING,
+    QUEUES,
+    Memory,
+    Output,
+    Pieces,
+)
+
+DONE, OUTPUT_FULL, SLOTS_FULL, CELLS_FULL = range(4)
+
+LOOKAHEAD = 8  # packets between a prefetch and its use
+REQUEUE_SHIFT = 30  # queues are in order to within a second, which spares most packets a move
+# Attempts give way first, so a flood cannot push out real flows. They keep this share of the
+# room, or no new flow could be confirmed in a table that is full of old ones.
+ATTEMPTS_SHARE = 8
+
+
+@inline
+def _open(memory: Memory, packet: Record, crowded: bool) -> int:
+    state, slots = memory.state[0], memory.slots
+    slot = state.free_slot
+    if slot:
+        state.free_slot = slots[slot].newer
+    else:
+        slot = state.slots_made
+        state.slots_made += 1
+    if not state.opened:
+        state.id_base = pool.identity(packet, packet.time_ns) & index.LOW_HALF
+    flow = slots[slot]
+    flow.a0, flow.a1, flow.b0, flow.b1 = packet.a0, packet.a1, packet.b0, packet.b1
+    flow.rest, flow.sequence, flow.serial = packet.rest, packet.sequence, state.opened
+    flow.vlans, flow.tunnel_id, flow.client = packet.vlans, packet.tunnel_id, guess_client(packet)
+    flow.first_cell = flow.packets = flow.sides = flow.fins = 0
+    flow.handshake = flow.confirmed = flow.closed = False
+    flow.crowded = crowded
+    flow.hash = index.crowded_hash(state, packet) if crowded else packet.hash
+    index.insert(memory.buckets, flow.hash << 32 | slot)
+    state.crowded += crowded
+    state.opened += 1
+    state.open += 1
+    return int(slot)
+
+
+@inline
+def _retire(memory: Memory, slot: int, forget: bool, out: Output) -> None:
+    """Emits the flow's head if that still waits. A flow that is kept emits no second one."""
+    state, flow = memory.state[0], memory.slots[slot]
+    index.dequeue(state, memory.slots, slot)
+    index.prefetch_oldest(memory, flow.queue)
+    if flow.first_cell:
+        pool.emit(state, memory.cells, flow, out)
+    if forget:
+        index.remove(memory.buckets, flow.hash << 32 | slot)
+        flow.newer, state.free_slot = state.free_slot, slot
+        state.crowded -= flow.crowded
+        state.open -= 1
+    else:
+        index.enqueue(state, memory.slots, slot)
+
+
+@inline
+def _add(memory: Memory, slot: int, new: bool, packet: Record, data: Bytes, out: Output) -> None:
+    state, flow = memory.state[0], memory.slots[slot]
+    follow(flow, packet)
+    if new or flow.first_cell:
+        pool.store(state, memory.cells, flow, packet, data)
+        if flow.packets == HEAD_PACKETS or flow.closed:
+            pool.emit(state, memory.cells, flow, out)
+    if new or flow.queue != index.queue_for(flow) or (flow.active ^ state.now) >> REQUEUE_SHIFT:
+        if not new:
+            index.dequeue(state, memory.slots, slot)
+        index.enqueue(state, memory.slots, slot)
+    flow.active = state.now
+    state.used += 1
+
+
+@inline
+def _next_to_retire(state: Record, slots: Records) -> tuple[int, bool]:
+    """A slot or 0, and whether to forget its flow."""
+    while state.flush_slot:
+        slot = state.flush_slot
+        state.flush_slot = slot + 1 if slot + 1 < state.slots_made else 0
+        if slots[slot].first_cell:
+            return slot, False
+    if state.now > state.sweep_at:
+        oldest = state.now
+        for queue in range(QUEUES):
+            if state.queued[queue]:
+                slot = slots[queue].newer
+                if state.now - slots[slot].active > state.idle_ns:
+                    return slot, True
+                oldest = min(oldest, slots[slot].active)
+        state.sweep_at = oldest + state.idle_ns
+    queued = state.queued
+    if state.open > state.max_flows:
+        if queued[CLOSED]:
+            return slots[CLOSED].newer, True
+        state.evicted += 1
+        flooded = (queued[ATTEMPT] + queued[ATTEMPT_WAITING]) * ATTEMPTS_SHARE > state.open
+        emitted = ATTEMPT if flooded else CONFIRMED
+        waiting = ATTEMPT_WAITING if flooded else CONFIRMED_WAITING
+        first, second = slots[emitted].newer, slots[waiting].newer
+        if queued[emitted] and (not queued[waiting] or slots[first].active <= slots[second].active):
+            return first, True
+        return second, True
+    if state.cells_used > state.max_cells:
+        state.early += 1
+        waiting = queued[ATTEMPT_WAITING] + queued[CONFIRMED_WAITING]
+        flooded = queued[ATTEMPT_WAITING] * ATTEMPTS_SHARE > waiting
+        return slots[ATTEMPT_WAITING if flooded else CONFIRMED_WAITING].newer, False
+    return 0, False
+
+
+@inline
+def _look_ahead(memory: Memory, packets: Records, at: int) -> None:
+    if at + 2 * LOOKAHEAD < len(packets):
+        mask = len(memory.buckets) - 1
+        prefetch(memory.buckets, packets[at + 2 * LOOKAHEAD].hash & mask)
+        prefetch(memory.slots, memory.buckets[packets[at + LOOKAHEAD].hash & mask] & index.LOW_HALF)
+
+
+@inline
+def _admit(state: Record, pieces: Pieces, packet: Record, data: Bytes) -> bool:
+    """Counts the packet, and returns whether it goes to a flow now."""
+    state.packets += 1
+    if packet.carrier:
+        fragments.note_carrier(state, pieces, packet)
+    if not packet.skip and packet.datagram and not fragments.place(state, pieces, packet, data):
+        return False
+    if packet.skip:
+        state.skipped[packet.skip] += 1
+    return not packet.skip
+
+
+@kernel
+def track(
+    memory: Memory, pieces: Pieces, held: Bytes, out: Output, data: Bytes, packets: Records, at: int
+) -> tuple[int, int]:
+    """Takes `packets[at:]`. Returns the index that it reached, and why it stopped.
+
+    `held` is `pieces.data` with the type of `data`.
+    """
+    state, slots = memory.state[0], memory.slots
+    if at == 0:
+        for number in range(len(packets)):
+            packets[number].hash = index.key_hash(state, packets[number])
+    ticked = False
+    while pool.has_room(state, out):
+        slot, forget = _next_to_retire(state, slots)
+        if slot:
+            _retire(memory, slot, forget, out)
+            continue
+        if not state.free_slot and state.slots_made == len(slots):
+            return at, SLOTS_FULL
+        if state.cells_used + state.snap // CELL_BYTES + 2 > len(memory.cells):
+            return at, CELLS_FULL
+        if state.releasing and fragments.can_release(state, pieces):
+            packet, source = fragments.release(state, pieces), held
+        elif at == len(packets):
+            return at, DONE
+        else:
+            packet, source = packets[at], data
+            if not ticked:
+                if not packet.time_ns:
+                    packet.time_ns = state.last_ns
+                # After a silence every head is due. The flows stay, in case the time was wrong.
+                if tick(state, packet.time_ns, packet.interface, state.idle_ns) and state.open:
+                    state.flush_slot = QUEUES
+                ticked = state.flush_slot != 0 or state.now > state.sweep_at
+                if ticked:
+                    continue
+            _look_ahead(memory, packets, at)
+            at, ticked = at + 1, False
+            if not _admit(state, pieces, packet, data):
+                continue
+        slot, crowded = index.find(memory, packet)
+        if slot and starts_anew(slots[slot], packet, state.idle_ns):
+            crowded = crowded and (slots[slot].crowded != 0)
+            _retire(memory, slot, True, out)
+            slot = 0
+        new = slot == 0
+        _add(memory, _open(memory, packet, crowded) if new else slot, new, packet, source, out)
+    return at, OUTPUT_FULL
