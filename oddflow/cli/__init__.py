@@ -4,7 +4,7 @@ Every command module is imported for `--help`, so each imports NumPy, torch and 
 its function.
 """
 
-from oddflow.cli import flows, frame, score, service, train
+from oddflow.cli import evaluate, explain, flows, frame, research, score, service, train
 
 # A command takes its name and help from its function.
 COMMANDS: list[frame.Command] = [
@@ -12,6 +12,10 @@ COMMANDS: list[frame.Command] = [
     train.train,
     train.calibrate,
     score.score,
+    explain.explain,
+    evaluate.evaluate,
+    research.protocol,
+    research.redundancy,
     service.serve,
     service.gateway,
     service.worker,
@@ -20,4 +24,4 @@ COMMANDS: list[frame.Command] = [
 
 
 def main(args: list[str] | None = None) -> None:
-    frame.run(COMMANDS, args)
+    frame.run(COMMANDS, evaluate.spread_captures(args))

@@ -1,0 +1,1 @@
+"""Detection quality on labelled sets of captures: python -m benchmarks.detection --help"""

@@ -1,0 +1,63 @@
+"""All that a model can say of one flow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from oddflow.dissection import packet_bytes, wireshark_filter
+from oddflow.errors import CaptureError
+from oddflow.models.encoding import grid
+from oddflow.models.encoding.fields import FIELDS
+from oddflow.models.encoding.sheet import MISSING
+from oddflow.models.model import Model
+from oddflow.models.reasons import Explainer
+from oddflow.models.results import Thresholds
+from oddflow.output import SCORE_DECIMALS, Record, result_records
+from oddflow.traffic.heads import Heads
+
+WHOLE_PACKETS = 0xFFFF
+# Whole packets need more room than a model's share of them, or heads would end earlier than they
+# did when they were scored.
+POOL_BYTES = 1 << 30
+
+
+def find_flow(batches: Iterable[Heads], flow_id: int) -> Heads:
+    for heads in batches:
+        if len(rows := np.flatnonzero(heads.flows["flow_id"] == flow_id)):
+            return heads.take(rows[:1])
+    raise CaptureError(
+        f"no flow has the ID {flow_id}: give the same captures that it was listed or scored from"
+    )
+
+
+def explanation(model: Model, head: Heads, thresholds: Thresholds) -> Record:
+    """The flow's result, with reasons whatever the verdict, and the packets of its `head`."""
+    [record] = result_records(model.judge(head, thresholds))
+    packets: list[Record] = [
+        {
+            "packet": index + 1,
+            "from": "server" if packet["from_server"] else "client",
+            "length": int(packet["length"]),
+            "bytes": data.hex(),
+            "fields": [],
+            "layers": None,
+        }
+        for index, (packet, data) in enumerate(packet_bytes(head))
+    ]
+    if model.explainer:
+        [record["reasons"]] = model.explainer.reasons(head)
+        for index, field in _fields(model.explainer, head):
+            packets[index]["fields"].append(field)
+    return record | {"wireshark_filter": wireshark_filter(head), "head": packets}
+
+
+def _fields(explainer: Explainer, head: Heads) -> Iterable[tuple[int, Record]]:
+    """Each measured field and its packet, oddest first. One such as a time gap has no bytes."""
+    oddness, sheet = explainer.oddness(grid.encode(head))[0][0], grid.measure(head)[0].tolist()
+    for position in np.argsort(-oddness, kind="stable"):
+        value, packet, start, stop = sheet[position]
+        if value != MISSING:
+            name, odd = FIELDS[position].name, round(float(oddness[position]), SCORE_DECIMALS)
+            yield packet, {"field": name, "start": start, "stop": stop, "oddness": odd}

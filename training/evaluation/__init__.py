@@ -1,0 +1,1 @@
+"""Measures models on labelled captures. Nothing here feeds back into a model."""

@@ -1,0 +1,35 @@
+"""Scores flows with one torch network, which needs no export, calibration or model folder."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from oddflow.errors import ModelError
+from oddflow.models.cache import fingerprints
+from oddflow.models.presets import Preset
+from oddflow.models.reference import TOKENS_IN_A_BATCH
+from oddflow.models.scoring import NetworkScores
+from oddflow.traffic.heads import Heads
+
+NETWORKS = ("disenmamba", "freeup")
+
+
+@torch.no_grad()
+def raw_scores(preset: Preset, name: str, network: nn.Module, heads: Heads) -> NDArray[Any]:
+    """Each distinct head is scored once, so that rounding cannot break a tie."""
+    tensor = partial(torch.tensor, device=next(network.parameters()).device)
+    # Only the half of NetworkScores that belongs to this network is called.
+    score = getattr(NetworkScores(preset, network, network, tensor), name)
+    tokens = preset.encode(heads)
+    _, first, repeats = np.unique(fingerprints(tokens), return_index=True, return_inverse=True)
+    batches = tensor(tokens[first]).split(TOKENS_IN_A_BATCH // tokens.shape[1])
+    scores: NDArray[Any] = torch.cat([score(batch) for batch in batches]).cpu().numpy()[repeats]
+    if not np.isfinite(scores).all():
+        raise ModelError(f"{name} gives scores that are not finite: try another seed")
+    return scores
