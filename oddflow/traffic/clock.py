@@ -8,6 +8,7 @@ run, so a change of lane takes no time and ends no flow.
 from oddflow.traffic.jit import Record, inline
 
 LANES = 8
+NO_TIME = -1  # not 0, at which made-up captures often start
 
 CLOCK_FIELDS = [
     ("now", "i8"),
@@ -29,7 +30,7 @@ def tick(clock: Record, time_ns: int, interface: int, idle_ns: int) -> bool:
         while lane < LANES and abs(time_ns - clock.lane_ns[lane]) > idle_ns:
             lane += 1
         if lane == LANES:
-            silent = 0 < clock.last_ns < time_ns and interface == clock.interface
+            silent = NO_TIME < clock.last_ns < time_ns and interface == clock.interface
             clock.lanes_made += 1
             lane = clock.lanes_made % LANES
             clock.lane_ns[lane], clock.lane_now[lane] = time_ns, clock.now

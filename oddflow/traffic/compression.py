@@ -18,6 +18,8 @@ MAGIC_SIZE = 4
 PIECE_BYTES = 1 << 19
 # A call's output is bounded by its input: deflate expands 1,032 times at most, and zstd 32,768.
 GZIP_STEP, ZSTD_STEP = 1 << 14, 1 << 10
+# Even a capture of 64 KiB frames full of zeros packs less well than this, so more is a bomb.
+GZIP_RATIO, ZSTD_RATIO = 1_000, 10_000
 
 
 def _is_gzip(start: bytes | memoryview) -> bool:
@@ -34,8 +36,10 @@ class Member:
         self._codec: Any
         if _is_gzip(start):
             self._codec, self._step = zlib.decompressobj(16 + zlib.MAX_WBITS), GZIP_STEP
+            self.max_ratio = GZIP_RATIO
         else:
             self._codec, self._step = zstandard.ZstdDecompressor().decompressobj(), ZSTD_STEP
+            self.max_ratio = ZSTD_RATIO
         self.taken = 0  # compressed bytes
 
     @property

@@ -6,6 +6,7 @@ and why it stopped: a positive number is the size of a record that is not all th
 
 import numpy as np
 
+from oddflow.traffic.clock import NO_TIME
 from oddflow.traffic.decode import NO_LINK
 from oddflow.traffic.jit import Bytes, Record, Records, be16, be32, inline, kernel, le16, le32
 
@@ -70,6 +71,8 @@ def walk_pcap(
         frame.time_ns = seconds * NS_PER_SECOND + ticks * ns_per_tick
         frame.at, frame.captured, frame.length = at + header_size, captured, length
         frame.link_type, frame.interface = link_type, 0
+        if not captured | length:  # a crash can leave zeros at the end of a file
+            frame.link_type, frame.time_ns = NO_LINK, NO_TIME
         at += header_size + captured
     return len(frames), at, FULL
 
@@ -79,7 +82,7 @@ def _time_ns(high: int, low: int, interface: Record) -> int:
     ticks, rate = np.uint64(high << 32 | low), interface.ticks_per_second
     seconds = int(np.int64(min(ticks // rate, np.uint64(LATEST_NS)))) + interface.offset_s
     if not 0 <= seconds < LATEST_NS // NS_PER_SECOND:
-        return 0
+        return NO_TIME
     return int(seconds * NS_PER_SECOND + int(ticks % rate * (NS_PER_SECOND / rate)))
 
 
@@ -91,7 +94,7 @@ def _read_block(frame: Record, block: Bytes, kind: int, big: bool, interfaces: R
     number = 0 if simple else _u32(block, 8, big)
     if kind == OLD_PACKET_BLOCK:
         number = be16(block, 8) if big else le16(block, 8)
-    frame.interface, frame.time_ns, frame.captured, frame.link_type = number, 0, 0, NO_LINK
+    frame.interface, frame.time_ns, frame.captured, frame.link_type = number, NO_TIME, 0, NO_LINK
     if number >= len(interfaces):
         return
     interface = interfaces[number]

@@ -1,5 +1,6 @@
 """Who opened a flow, when it is over, and when its tuple starts another."""
 
+from oddflow.traffic.clock import NO_TIME
 from oddflow.traffic.jit import Record, inline
 from oddflow.traffic.protocols import (
     ACK,
@@ -45,15 +46,15 @@ def guess_client(packet: Record) -> int:
 
 @inline
 def starts_anew(flow: Record, packet: Record, idle_ns: int) -> bool:
-    if packet.time_ns and flow.last_ns and abs(packet.time_ns - flow.last_ns) > idle_ns:
+    if flow.last_ns != NO_TIME and abs(packet.time_ns - flow.last_ns) > idle_ns:
         return True
     if packet.flags & (SYN | RST) != SYN:
         return False
-    ending = flow.closed or flow.fins
+    ending = flow.reset or flow.fins
     if packet.flags & ACK:  # only the answer to a new SYN was seen
         return bool(ending and (packet.sequence - flow.sequence) & 0xFFFFFFFF > MAX_SYN_DATA)
     if packet.sequence == flow.sequence:  # sent again, unless a whole connection came between
-        return bool(ending and flow.confirmed)
+        return bool(flow.closed or (flow.fins and flow.confirmed))
     simultaneous = flow.handshake and packet.side != flow.client and not flow.confirmed
     return bool(ending or not simultaneous)
 
@@ -66,12 +67,17 @@ def follow(flow: Record, packet: Record) -> None:
         if not flow.handshake:
             flow.client = 1 - side if flags & ACK else side
             flow.handshake, flow.sequence = True, packet.sequence
-    elif flow.sides and not flags & RST:
+        flow.answered |= flags & ACK != 0
+    elif flags & RST:
+        flow.reset = True
+        # A refused client may send its SYN again, and the connection that follows needs the head.
+        flow.closed |= flow.confirmed or not flow.handshake
+    elif flow.sides and (flow.answered or side == flow.client or not flow.handshake):
         flow.confirmed = True
     if proto in (ICMP, ICMPV6) and ICMP_IS_REQUEST[int(proto == ICMPV6), port(flow, side)]:
         flow.client = side
     # The last ACK belongs to the head, so two FINs alone do not close a flow.
-    if flags & RST or (flow.fins == BOTH_SIDES and side != flow.last_fin and not flags & FIN):
+    if flow.fins == BOTH_SIDES and side != flow.last_fin and not flags & FIN:
         flow.closed = True
     if flags & FIN and not flow.fins >> side & 1:
         flow.fins |= 1 << side

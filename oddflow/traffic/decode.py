@@ -57,7 +57,7 @@ SCTP_INIT, SCTP_INIT_ACK, SCTP_ABORT, SCTP_SHUTDOWN_COMPLETE = 1, 2, 6, 14
 
 FRAME = np.dtype(
     [
-        ("time_ns", "i8"),  # 0 when unknown
+        ("time_ns", "i8"),  # or NO_TIME
         ("at", "i8"),
         ("captured", "u4"),
         ("length", "u4"),

@@ -22,7 +22,8 @@ NANOSECOND_MAGIC, MODIFIED_MAGIC = 0xA1B23C4D, 0xA1B2CD34
 BYTE_ORDERS = {b"\x1a\x2b\x3c\x4d": ">", b"\x4d\x3c\x2b\x1a": "<"}
 TIME_RESOLUTION, TIME_OFFSET = 9, 14
 NOT_A_CAPTURE = "not a capture: expected pcap or pcapng, either plain, gzip or zstd"
-_MAGICS = [magic.to_bytes(4) for magic in (*PCAP_MAGICS, SECTION_BLOCK)]
+COMPRESSED = containers.GZIP_MAGIC << 8, containers.ZSTD_MAGIC
+_MAGICS = [magic.to_bytes(4) for magic in (*PCAP_MAGICS, SECTION_BLOCK, *COMPRESSED)]
 
 
 class NotACaptureError(CaptureError):

@@ -79,7 +79,7 @@ def has_room(state: Record, out: Output) -> bool:
 def emit(state: Record, cells: Records, flow: Record, out: Output) -> None:
     """Moves a waiting head to `out`, whose unused packets must be zero."""
     cell = cells[flow.first_cell]
-    time_ns, to, freed = cell.time_ns, state.out_bytes, 0
+    time_ns, to, freed = max(cell.time_ns, 0), state.out_bytes, 0
     _describe(out.flows[state.out_flows], flow, time_ns, state.id_base)
     for number in range(flow.packets):
         if number:

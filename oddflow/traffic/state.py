@@ -36,10 +36,12 @@ SLOT = np.dtype(
         ("fins", "u1"),  # and for each that has sent a FIN
         ("last_fin", "u1"),  # a side
         ("handshake", "u1"),  # a SYN or SYN-ACK has shown who the client is
+        ("answered", "u1"),  # by a SYN-ACK
+        ("reset", "u1"),
         ("confirmed", "u1"),
         ("closed", "u1"),
         ("crowded", "u1"),  # indexed by its segment too
-        ("padding", "u1", 6),  # to two cache lines
+        ("padding", "u1", 4),  # to two cache lines
     ],
     align=True,
 )
@@ -69,7 +71,7 @@ _NUMBERS = (
     *("snap", "idle_ns", "max_flows", "max_cells"),  # settings
     *("packets", "used", "opened", "emitted", "early", "evicted"),  # the books
     *("open", "slots_made", "free_slot", "crowded", "cells_used", "cells_made", "free_cell"),
-    *("out_flows", "out_bytes", "id_base", "sweep_at", "flush_slot"),
+    *("out_flows", "out_bytes", "id_base", "sweep_at", "flushing"),
     *("pieces_made", "pieces_waiting", "releasing", "released_by"),
 )
 STATE = np.dtype(

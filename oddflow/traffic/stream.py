@@ -1,5 +1,6 @@
 """The bytes of captures in, flow heads out, with no I/O."""
 
+import re
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 
@@ -10,11 +11,13 @@ from oddflow.traffic.compression import MAGIC_SIZE, Member, is_compressed
 from oddflow.traffic.decode import DECODED, decode
 from oddflow.traffic.framing import BATCH_FRAMES, Framer
 from oddflow.traffic.heads import Heads
-from oddflow.traffic.options import TrafficOptions
+from oddflow.traffic.options import MIB, TrafficOptions
 from oddflow.traffic.reasons import REASONS
 from oddflow.traffic.table import FlowTable
 
 MAX_NOTES = 100
+FREE_BYTES = 128 * MIB  # unpacked before the compression ratio is held against a stream
+_ZEROS = re.compile(b"\0*")
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class FlowStream:
         self._member: Member | None = None
         self._after_member: bytes | None = None  # too few bytes to tell what follows a member
         self._decompressed = 0
+        self._earned = FREE_BYTES  # what the members before this one may unpack to
         self._notes: list[str] = []
         self.first_ns: int | None = None  # the first packet's time
 
@@ -70,6 +74,7 @@ class FlowStream:
         member, self._member, self._after_member = self._member, None, None
         note = self._framer.end_file()
         if member:
+            self._earned += member.taken * member.max_ratio
             note = f"cut off in its compressed data; {self._table.state['packets']:,} packets read"
         if note and len(self._notes) < MAX_NOTES:
             self._notes.append(f"{name or 'the capture'} is {note}")
@@ -96,7 +101,7 @@ class FlowStream:
         """Reads plain bytes. Returns the rest of them if a compressed file starts there."""
         for data, frames in self._framer.feed(view):
             if self.first_ns is None:
-                self.first_ns = int(frames["time_ns"][0])
+                self.first_ns = max(int(frames["time_ns"][0]), 0)
             packets = self._packets[: len(frames)]
             decode(data, frames, self._tzsp_ports, packets)
             yield from self._table.add(data, packets)
@@ -108,16 +113,24 @@ class FlowStream:
             self._decompressed += len(piece)
             if self._decompressed > self._limit:
                 raise LimitError(f"the capture unpacks to more than {self._limit:,} bytes")
+            if self._decompressed > self._earned + member.taken * member.max_ratio:
+                raise LimitError(
+                    f"the capture unpacks to more than {member.max_ratio:,} times its size;"
+                    " if that is right, unpack it first"
+                )
             if (yield from self._read(memoryview(piece))):
                 raise LimitError("the capture is compressed twice, and the limit is once")
         if member.ended:
+            self._earned += member.taken * member.max_ratio
             self._member, self._after_member = None, b""
         return view[member.taken - before :]
 
     def _look_past_member(self, held: bytes, view: memoryview) -> memoryview:
         """Another member may go on in the middle of a record, where the framer would not look."""
-        if held or not view[0]:  # some writers pad with zeros
-            view = memoryview((held + view).lstrip(b"\0"))
+        if held:
+            view = memoryview(held + view)
+        elif padding := _ZEROS.match(view):
+            view = view[padding.end() :]
         if len(view) < MAGIC_SIZE:
             self._after_member = bytes(view)
             return view[:0]

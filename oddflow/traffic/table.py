@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from oddflow.traffic import tracking
+from oddflow.traffic.clock import NO_TIME
 from oddflow.traffic.containers import NS_PER_SECOND
 from oddflow.traffic.decode import DECODED
 from oddflow.traffic.fragments import RING
@@ -56,6 +57,7 @@ class FlowTable:
         self.state["idle_ns"] = round(options.idle_seconds * NS_PER_SECOND)
         self.state["max_flows"] = options.max_flows
         self.state["max_cells"] = options.pool_bytes // CELL.itemsize
+        self.state["last_ns"] = NO_TIME
         self.state["slots_made"] = QUEUES
         self.state["seed"] = np.frombuffer(os.urandom(STATE["seed"].itemsize), np.int64)
         slots = np.zeros(FIRST_SIZE, SLOT)
@@ -103,7 +105,7 @@ class FlowTable:
     def flush(self) -> Iterator[Heads]:
         """Emits every head that waits, and gives up on fragments that wait."""
         if self.state["open"]:
-            self.state["flush_slot"] = QUEUES
+            self.state["flushing"] = True
             yield from self.add(self._held, np.empty(0, DECODED))
         if self.state["pieces_waiting"]:
             self.state["skipped"][LONE_FRAGMENT] += self.state["pieces_waiting"]

@@ -5,7 +5,7 @@ array. So neither the cut of the batches nor the hash seed can change a result.
 """
 
 from oddflow.traffic import fragments, index, pool
-from oddflow.traffic.clock import tick
+from oddflow.traffic.clock import NO_TIME, tick
 from oddflow.traffic.conversation import follow, guess_client, starts_anew
 from oddflow.traffic.heads import HEAD_PACKETS
 from oddflow.traffic.jit import Bytes, Record, Records, inline, kernel, prefetch
@@ -47,7 +47,7 @@ def _open(memory: Memory, packet: Record, crowded: bool) -> int:
     flow.rest, flow.sequence, flow.serial = packet.rest, packet.sequence, state.opened
     flow.vlans, flow.tunnel_id, flow.client = packet.vlans, packet.tunnel_id, guess_client(packet)
     flow.first_cell = flow.packets = flow.sides = flow.fins = 0
-    flow.handshake = flow.confirmed = flow.closed = False
+    flow.handshake = flow.answered = flow.reset = flow.confirmed = flow.closed = False
     flow.crowded = crowded
     flow.hash = index.crowded_hash(state, packet) if crowded else packet.hash
     index.insert(memory.buckets, flow.hash << 32 | slot)
@@ -91,13 +91,21 @@ def _add(memory: Memory, slot: int, new: bool, packet: Record, data: Bytes, out:
 
 
 @inline
+def _older(slots: Records, queue: int, other_queue: int) -> int:
+    """The least recently active flow of two queues, which are not both empty."""
+    first, second = slots[queue].newer, slots[other_queue].newer
+    if second == other_queue or (first != queue and slots[first].active <= slots[second].active):
+        return int(first)
+    return int(second)
+
+
+@inline
 def _next_to_retire(state: Record, slots: Records) -> tuple[int, bool]:
     """A slot or 0, and whether to forget its flow."""
-    while state.flush_slot:
-        slot = state.flush_slot
-        state.flush_slot = slot + 1 if slot + 1 < state.slots_made else 0
-        if slots[slot].first_cell:
-            return slot, False
+    if state.flushing:
+        if state.queued[ATTEMPT_WAITING] + state.queued[CONFIRMED_WAITING]:
+            return _older(slots, ATTEMPT_WAITING, CONFIRMED_WAITING), False
+        state.flushing = False
     if state.now > state.sweep_at:
         oldest = state.now
         for queue in range(QUEUES):
@@ -112,13 +120,9 @@ def _next_to_retire(state: Record, slots: Records) -> tuple[int, bool]:
         if queued[CLOSED]:
             return slots[CLOSED].newer, True
         state.evicted += 1
-        flooded = (queued[ATTEMPT] + queued[ATTEMPT_WAITING]) * ATTEMPTS_SHARE > state.open
-        emitted = ATTEMPT if flooded else CONFIRMED
-        waiting = ATTEMPT_WAITING if flooded else CONFIRMED_WAITING
-        first, second = slots[emitted].newer, slots[waiting].newer
-        if queued[emitted] and (not queued[waiting] or slots[first].active <= slots[second].active):
-            return first, True
-        return second, True
+        if (queued[ATTEMPT] + queued[ATTEMPT_WAITING]) * ATTEMPTS_SHARE > state.open:
+            return _older(slots, ATTEMPT, ATTEMPT_WAITING), True
+        return _older(slots, CONFIRMED, CONFIRMED_WAITING), True
     if state.cells_used > state.max_cells:
         state.early += 1
         waiting = queued[ATTEMPT_WAITING] + queued[CONFIRMED_WAITING]
@@ -177,12 +181,11 @@ def track(
         else:
             packet, source = packets[at], data
             if not ticked:
-                if not packet.time_ns:
+                if packet.time_ns == NO_TIME:
                     packet.time_ns = state.last_ns
                 # After a silence every head is due. The flows stay, in case the time was wrong.
-                if tick(state, packet.time_ns, packet.interface, state.idle_ns) and state.open:
-                    state.flush_slot = QUEUES
-                ticked = state.flush_slot != 0 or state.now > state.sweep_at
+                state.flushing = tick(state, packet.time_ns, packet.interface, state.idle_ns)
+                ticked = state.flushing != 0 or state.now > state.sweep_at
                 if ticked:
                     continue
             _look_ahead(memory, packets, at)
