@@ -34,7 +34,8 @@ def heat_map(packets: Sequence[Packet], with_heat: bool) -> Iterator[Text]:
         yield Text.assemble("\nBytes from the IP header on, usual to odd: ", Text(" ").join(key))
     for packet in packets:
         data = bytes.fromhex(packet["bytes"])
-        heat, named = [0] * len(data), {}
+        heat = [0] * len(data)
+        named: dict[str, int] = {}
         for field in packet["fields"]:  # the oddest come first
             if level := bisect_right(STEPS, field["oddness"] / full):
                 named.setdefault(field["field"], level)

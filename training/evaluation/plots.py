@@ -115,8 +115,10 @@ def _histograms(axes: Axes, normal: Scores, anomalous: Scores) -> None:
     axes.set_xticks(
         range(HIGHEST_SCORE + 1), [*map(str, range(HIGHEST_SCORE)), f"{HIGHEST_SCORE}+"]
     )
-    axes.set_xlim(0, HIGHEST_SCORE)
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    # On a linear scale, the few normal flows that pass a threshold would not show.
+    axes.set(xlim=(0, HIGHEST_SCORE), yscale="log", ylim=(min(1 / len(normal), *RATES) / 2, 1))
+    axes.yaxis.set_major_formatter(FuncFormatter(_percent))
+    axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
 
 
