@@ -17,15 +17,17 @@ SAMPLES = Path(__file__).parent
 ODDFLOW = [sys.executable, "-m", "oddflow"]
 # The reader's own settings, such as a token or a Redis, are not the demo's.
 ENVIRONMENT = {name: value for name, value in environ.items() if not name.startswith("ODDFLOW_")}
-SHOWN = 15
+SHOWN = 10
+# A short training is plenty for the sample's small network.
+EFFORT = "0.1"
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "model")
-        step("oddflow train samples/normal.pcap.gz --out model")
+        step(f"oddflow train samples/normal.pcap.gz --out model --effort {EFFORT}")
         train = [*ODDFLOW, "train", str(SAMPLES / "normal.pcap.gz"), "--out", str(model)]
-        if subprocess.run(train, env=ENVIRONMENT).returncode:
+        if subprocess.run([*train, "--effort", EFFORT], env=ENVIRONMENT).returncode:
             sys.exit("Training failed.")
 
         step("oddflow serve --model model")
@@ -37,9 +39,14 @@ def main() -> None:
     scored = reply.raise_for_status().json()
     odd = [flow for flow in scored["flows"] if flow["anomalous"]]
     odd.sort(key=lambda flow: flow["score"], reverse=True)
-    show_results(odd[:SHOWN])
-    if len(odd) > SHOWN:
-        print(f"... and {len(odd) - SHOWN} more odd flows", flush=True)
+    # A scan or a tunnel makes many flows that are odd in one way. Show the oddest of each kind.
+    kinds: dict[tuple[str, ...], dict] = {}
+    for flow in odd:
+        kinds.setdefault(tuple(reason["field"] for reason in flow["reasons"][:1]), flow)
+    shown = list(kinds.values())[:SHOWN]
+    show_results(shown)
+    if len(odd) > len(shown):
+        print(f"... and {len(odd) - len(shown)} more odd flows", flush=True)
     show_summary(scored["summary"])
 
 
