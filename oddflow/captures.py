@@ -10,22 +10,16 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import cast
 
+from oddflow.chunks import STDIN, display_name
 from oddflow.errors import CaptureError, LimitError
 from oddflow.traffic.framing import NotACaptureError
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.stream import FlowStream, Summary
 
-STDIN = Path("-")
 READ_BYTES = 1 << 19  # fits the CPU's cache
 PEEK_BYTES = 1 << 12
 STRAYS_NAMED = 5
-
-
-def _shown(path: Path) -> str:
-    """A file name can hold line breaks, terminal escapes and bytes that are no text."""
-    name = "standard input" if path == STDIN else str(path)
-    return name if name.isprintable() else ascii(name)
 
 
 @contextmanager
@@ -33,9 +27,9 @@ def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except (CaptureError, LimitError) as error:
-        raise type(error)(f"{_shown(path)}: {error}") from None
+        raise type(error)(f"{display_name(path)}: {error}") from None
     except OSError as error:
-        raise CaptureError(f"{_shown(path)}: {error.strerror or error}") from None
+        raise CaptureError(f"{display_name(path)}: {error.strerror or error}") from None
 
 
 def _chunks(path: Path, size: int) -> Iterator[memoryview]:
@@ -83,11 +77,15 @@ class CaptureReader:
 
     def __iter__(self) -> Iterator[Heads]:
         stream = self._stream = FlowStream(self._options)
-        for path in self.files:
-            with _naming(path):
-                for chunk in _chunks(path, READ_BYTES):
-                    yield from stream.feed(chunk)
-                stream.end_file(_shown(path))
+        try:
+            for path in self.files:
+                with _naming(path):
+                    for chunk in _chunks(path, READ_BYTES):
+                        yield from stream.feed(chunk)
+                    stream.end_file(display_name(path))
+        except (CaptureError, LimitError):
+            yield from stream.finish()  # the flows before the fault are sound
+            raise
         yield from stream.finish()
 
     def summary(self) -> Summary:
@@ -101,15 +99,17 @@ class CaptureReader:
             try:
                 starts[path] = _start_ns(path, self._options)
             except NotACaptureError:
-                strays.append(_shown(path.relative_to(folder)))
+                strays.append(display_name(path.relative_to(folder)))
         if strays and not starts:
-            raise CaptureError(f"{_shown(folder)}: no file in this folder is a capture")
+            raise CaptureError(f"{display_name(folder)}: no file in this folder is a capture")
         if strays:
             names = ", ".join(strays[:STRAYS_NAMED])
             more = f" and {len(strays) - STRAYS_NAMED} more" if len(strays) > STRAYS_NAMED else ""
-            self._notes.append(f"{_shown(folder)}: left out what is no capture: {names}{more}")
+            self._notes.append(
+                f"{display_name(folder)}: left out what is no capture: {names}{more}"
+            )
         elif not starts:
-            self._notes.append(f"{_shown(folder)} has no files")
+            self._notes.append(f"{display_name(folder)} has no files")
         return sorted(starts, key=starts.__getitem__)
 
 

@@ -85,7 +85,7 @@ def can_release(state: Record, pieces: Pieces) -> bool:
 
 @inline
 def release(state: Record, pieces: Pieces) -> Record:
-    """The next fragment that came before its first one. Its bytes are in `pieces.data`."""
+    """A copy of the next fragment that came before its first one; `pieces.data` has its bytes."""
     piece = pieces.ring[state.releasing % RING]
     piece.waiting, state.releasing = False, piece.sibling
     state.pieces_waiting -= 1

@@ -39,7 +39,7 @@ def kernel(function: Function) -> Function:
 
 
 def inline(function: Function) -> Function:
-    """Compile a function that only kernels call."""
+    """Compile a function that only kernels call. A record that it returns is a copy."""
     return cast(Function, njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
@@ -56,7 +56,8 @@ def _span(context: Any, builder: Any, kind: Any, array: Any, at: Any, size: Any)
 def _reader(size: int, order: str) -> Callable[[Bytes, int], int]:
     def read(_: Any, data: Any, at: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            address, inside = _span(context, builder, signature.args[0], *args, _WORD(size))
+            array, offset = args
+            address, inside = _span(context, builder, signature.args[0], array, offset, _WORD(size))
             outside = builder.block
             with builder.if_then(inside, likely=True):
                 pointer = builder.bitcast(address, ir.IntType(8 * size).as_pointer())
