@@ -18,7 +18,8 @@ SLOTS = 1 << 20
 def fingerprints(tokens: NDArray[Any]) -> Keys:
     """An odd 64-bit key for each row. Secret salts keep a sender from planning a collision."""
     words = tokens.view(np.uint64)
-    return _fingerprints(words, _SALTS[: words.shape[1]])
+    keys: Keys = _fingerprints(words, _SALTS[: words.shape[1]])
+    return keys
 
 
 _SALTS = np.random.default_rng(secrets.randbits(128)).integers(0, 2**64, 2048, np.uint64)

@@ -50,6 +50,12 @@ class Tail:
         score: NDArray[np.float64] = np.interp(raw, self.raw, self.score) + beyond
         return score.astype(np.float32)
 
+    def raw_at(self, score: NDArray[np.float64]) -> Scores:
+        """The inverse."""
+        beyond = np.maximum(score - self.score[-1], 0) * self.decade
+        raw: NDArray[np.float64] = np.interp(score, self.score, self.raw) + beyond
+        return raw.astype(np.float32)
+
 
 @dataclass(frozen=True)
 class Calibration:

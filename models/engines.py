@@ -59,22 +59,25 @@ def build(
 ) -> Engines:
     if not networks.preset.has_fields:
         neighbours = None
-    if device == "cuda":
-        from oddflow.models import cuda
-
-        return Engines(
-            cuda.networks_engine(networks, onnx_on_cuda),
-            cuda.neighbours_engine(neighbours) if neighbours else None,
-        )
-    return Engines(_cpu_networks(networks), _cpu_neighbours(neighbours) if neighbours else None)
+    return Engines(
+        _networks(networks, device, onnx_on_cuda),
+        _neighbours(neighbours, device) if neighbours else None,
+    )
 
 
-def _cpu_networks(networks: Networks) -> NetworksEngine:
+def _networks(networks: Networks, device: str, onnx_on_cuda: bool) -> NetworksEngine:
     preset = networks.preset
-    if preset.disenmamba.ablation or not importlib.util.find_spec("onnxruntime"):
+    has_onnx = importlib.util.find_spec("onnxruntime") is not None
+    if onnx_on_cuda and not (has_onnx and device == "cuda"):
+        raise ModelError("ONNX Runtime's CUDA provider needs a GPU and onnxruntime-gpu")
+    if preset.disenmamba.ablation or (device == "cpu" and not has_onnx):
         from oddflow.models.reference import TorchNetworks
 
-        return TorchNetworks.stored(networks, "cpu")
+        return TorchNetworks.stored(networks, device)
+    if device == "cuda":
+        from oddflow.models.cuda import networks_engine
+
+        return networks_engine(networks, onnx_on_cuda)
     from oddflow.models.disenmamba.cpu.engine import CpuEngine
     from oddflow.models.freeup.runtime import OnnxFreeUp
 
@@ -82,7 +85,12 @@ def _cpu_networks(networks: Networks) -> NetworksEngine:
     return NetworkScores(preset, disenmamba, OnnxFreeUp(networks.freeup_onnx))
 
 
-def _cpu_neighbours(neighbours: Neighbours) -> Callable[[Grids], Scores]:
+def _neighbours(neighbours: Neighbours, device: str) -> Callable[[Grids], Scores]:
+    if device == "cuda":
+        from oddflow.models.cuda import neighbours_engine
+
+        return neighbours_engine(neighbours)
+
     def score(grids: Grids) -> Scores:
         parts = in_parts(lambda part: neighbours.score(grids[part]), len(grids), usable_cores())
         return np.concatenate(parts)

@@ -81,7 +81,7 @@ PRESETS = {
             latent=64,
             cutoff=2.0,
             frequency_weight=0.1,
-            nll_weight=0.3,
+            nll_weight=0.03,
         ),
     ),
     "paper": Preset("paper", "bytes", DisenMambaConfig(), FreeUpConfig()),

@@ -11,10 +11,10 @@ from oddflow.models.cache import fingerprints
 from oddflow.models.encoding import fields as f
 from oddflow.models.encoding import grid
 from oddflow.models.encoding.sheet import MISSING, PACKET, START, VALUE, Sheet
-from oddflow.models.neighbours.search import FAR, UNIT, Grids, Neighbours, spread
+from oddflow.models.neighbours.search import FAR, STEP, UNIT, Grids, Neighbours, spread
 from oddflow.models.results import Reason
 from oddflow.models.wording import NAME_IN, WORDS
-from oddflow.traffic.heads import Heads
+from oddflow.traffic.heads import HEAD_PACKETS, Heads
 
 Floats = NDArray[np.float32]
 
@@ -24,20 +24,28 @@ COMPARED = 12  # distinct normal grids
 CLOSENESS = 1.0  # a grid this much further than the nearest counts 1/e as much
 FLOWS_AT_ONCE = 256
 SAMPLED = 512
+BYTE_NORM = 8
 
 _NAMES = [field.name for field in f.FIELDS]
-# A reason is given once for a field, however many packets or bytes have it.
-_GROUPS = [np.flatnonzero(np.array(_NAMES) == name) for name in dict.fromkeys(_NAMES)]
+# One reason is given for a field, however many packets have it, and one for a name's shape.
+_SUBJECTS = np.array(_NAMES)
+_SUBJECTS[f.NAME_LENGTH : f.NAME_SUFFIX] = "name_length"
+_GROUPS = [np.flatnonzero(subject == _SUBJECTS) for subject in dict.fromkeys(_SUBJECTS)]
 _IS_BYTE = np.isin(_NAMES, ["payload", "name"])
 # Oddness is nearly the same in every packet; the slope breaks ties towards the first.
-_EMPHASIS = np.where(_IS_BYTE, 0.8, 1) * f.IMPORTANCE**0.03
+_EMPHASIS = f.IMPORTANCE**0.03
+_EMPHASIS[_IS_BYTE] *= 0.7
+_EMPHASIS[np.isin(_NAMES, ["tcp_sequence", "gap"])] *= 0.4  # more often an effect than a cause
+_EMPHASIS[f.NAME_LENGTH] *= 1.3  # it says more than the measures that grow with it
+# To an analyst, a flow of another protocol is never a like one.
+_LIKENESS = np.where(np.arange(f.POSITIONS) == f.PROTOCOL, 20 * STEP, STEP)
 
 
 def _difference(first: Grids, second: Grids) -> Floats:
     """From 0 for equal tokens to 1 for wholly different ones."""
-    return (np.minimum(np.abs(first - second), f.REACH) / f.REACH.astype(np.float32)).astype(
-        np.float32
-    )
+    gap = np.minimum(np.abs(first - second), f.REACH)
+    difference: Floats = gap / f.REACH.astype(np.float32)
+    return difference
 
 
 class Explainer:
@@ -59,15 +67,22 @@ class Explainer:
         changes = (departures + 0.5) / (both.sum(0) + 10)
         seen = np.stack([np.bincount(column, minlength=FAR + 1) for column in grids.T])
         seen[:, FAR] = 0
+        in_packets = seen[: HEAD_PACKETS * f.COLUMNS].reshape(HEAD_PACKETS, f.COLUMNS, -1)
+        in_packets[:] = in_packets.sum(0)  # a value is not rare for coming a packet late
         kinds = (seen > 0).sum(1, keepdims=True) + 1
         # Witten-Bell: a field that has shown many values is likely to show a new one.
-        share = np.where(seen, seen, kinds / 4) / (seen.sum(1, keepdims=True) + kinds)
-        rarity: Floats = -np.log(changes[:, None] * np.sqrt(share)).astype(np.float32)
+        share = np.where(seen, seen, kinds / 16) / (seen.sum(1, keepdims=True) + kinds)
+        # On a scale, a value is rarer the further it lies beyond all that were seen.
+        tokens, known = np.arange(FAR + 1), seen > 0
+        lowest, highest = known.argmax(1)[:, None], FAR - known[:, ::-1].argmax(1)[:, None]
+        reach = f.REACH[:, None]
+        beyond = np.maximum(lowest - tokens, tokens - highest).clip(0) / reach * (reach > 1)
+        rarity: Floats = -np.log(changes[:, None] * share / (1 + beyond)).astype(np.float32)
         return rarity
 
     def oddness(self, tokens: Grids) -> tuple[Floats, NDArray[np.int32]]:
         """How odd each field is, and the normal grid that has its usual value: [flow, position]."""
-        distances, indices = self._neighbours.nearest(tokens, COMPARED)
+        distances, indices = self._neighbours.nearest(tokens, COMPARED, _LIKENESS)
         weights = np.exp((distances[:, :1] - distances) / np.float32(CLOSENESS * UNIT))
         weights *= np.sqrt(self._neighbours.counts[indices])
         weights = (weights / weights.sum(1, keepdims=True)).astype(np.float32)[:, None]
@@ -99,6 +114,9 @@ def _oddest(oddness: Floats) -> list[list[int]]:
     """Each flow's oddest positions, one for each field."""
     best = np.stack([group[oddness[:, group].argmax(1)] for group in _GROUPS], axis=1)
     strength = np.take_along_axis(oddness, best, 1)
+    for column, group in enumerate(_GROUPS):
+        if _IS_BYTE[group[0]]:  # a run of odd bytes says more than one
+            strength[:, column] = np.linalg.norm(oddness[:, group], BYTE_NORM, axis=1)
     order = np.argsort(-strength, axis=1, kind="stable")[:, :MOST_REASONS]
     best, strength = np.take_along_axis(best, order, 1), np.take_along_axis(strength, order, 1)
     counts = (strength >= WEAKEST_SHARE * strength[:, :1]).sum(1)
@@ -112,11 +130,12 @@ def _word(sheet: Sheet, position: int, usual: int) -> Reason:
     words, cell = WORDS[name], sheet[position].tolist()
     value = words.value(cell[VALUE]) if words.value else ""
     text = words.odd.format(value, name=NAME_IN[sheet[f.APPLICATION, VALUE]], offset=cell[START])
+    tokens = f.TOKENS[f.SCALES[position]]
     if usual == MISSING:
         text += "; like flows have none"
-    elif words.value and usual != cell[VALUE]:
+    elif words.value and tokens[usual] != tokens[cell[VALUE]]:
         text += f"; usually {words.value(int(usual))}"
     elif words.value:
         text += "; rare on this network"
     packet = cell[PACKET] + 1
-    return Reason(packet=packet, field=name, text=f"packet {packet}, {text}")
+    return Reason(packet=packet, field=words.field or name, text=f"packet {packet}, {text}")

@@ -82,7 +82,7 @@ class NetworkScores:
         scores = self._freeup(tokens)
         return self._total(scores, tokens) if self._preset.has_fields else scores[:, 0]
 
-    def _total(self, surprises: Array, tokens: Array) -> Array:
+    def _total(self, errors: Array, tokens: Array) -> Array:
         """Discounted by the number of fields, since a flow with more has more to get wrong."""
         present = ((tokens != fields.ABSENT) * self._importance).sum(1)
-        return (surprises * self._importance).sum(1) / present**0.5
+        return (errors * self._importance).sum(1) / present**0.5

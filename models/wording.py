@@ -17,6 +17,7 @@ class Words:
 
     odd: str
     value: Format | None = str
+    field: str | None = None  # what a reason calls the field, if not by its own name
 
 
 def _one_of(*names: str) -> Format:
@@ -60,14 +61,18 @@ WORDS = {
     "tcp_mss": Words("TCP maximum segment size {}"),
     "tcp_window_scale": Words("TCP window scale {}"),
     "tcp_sequence": Words("TCP segment {}", _one_of("in order", "sent again", "out of order")),
-    "content": Words("payload is {}", _one_of("text", "mostly text", "binary", "random-looking")),
+    "content": Words(
+        "payload is {}", _one_of("text", "mostly text", "binary", "random-looking"), "payload"
+    ),
     "payload": Words("unusual payload bytes at offset {offset} of the IP packet", None),
     "protocol": Words("IP protocol {}", _one_of(*PROTOCOL_NAMES)),
     "ip_version": Words("IP version {}"),
     "dest_port": Words("destination port {}"),
     "icmp_type": Words("ICMP type/code {}", lambda value: f"{value >> 8}/{value & 0xFF}"),
     "src_port": Words("source port {}", _one_of("above 1023", "same as destination", "below 1024")),
-    "application": Words("payload is {}", _one_of("an unknown protocol", "DNS", "TLS", "HTTP")),
+    "application": Words(
+        "payload is {}", _one_of("an unknown protocol", "DNS", "TLS", "HTTP"), "payload"
+    ),
     "packets": Words("packets seen: {}"),
     "replies": Words("packets from the server: {}"),
     "name_length": Words("{name} {} bytes long"),

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import logging
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from oddflow.models.disenmamba.network import DisenMamba
@@ -25,6 +27,7 @@ def export(preset: Preset, disenmamba: DisenMamba, freeup: FreeUp) -> Networks:
     plain = with_weights(DisenMamba(preset.disenmamba, "reference"), disenmamba_weights)
     freeup = with_weights(FreeUp(preset.freeup), freeup_weights).eval()
     rng = np.random.default_rng(0)
+    tokens: NDArray[Any]
     if preset.has_fields:
         tokens = rng.integers(0, fields.ABSENT + 1, (PROBES, fields.POSITIONS)).astype(np.int16)
     else:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
 from oddflow.models.disenmamba.network import DisenMamba
@@ -15,7 +15,6 @@ from oddflow.models.encoding import fields
 from oddflow.models.freeup.network import FreeUp
 from oddflow.models.presets import Preset
 from oddflow.models.scoring import HALVES, hide, leading_bytes
-from oddflow.traffic.heads import HEAD_PACKETS
 
 Tokens = NDArray[Any]
 Objective = Callable[[Tokens, np.random.Generator], Tensor]
@@ -52,12 +51,5 @@ def freeup_objective(network: FreeUp, preset: Preset) -> Objective:
 def _corrupt(tokens: Tokens, rng: np.random.Generator) -> Tokens:
     noisy = np.where(rng.random(tokens.shape) < NOISE_SHARE, rng.permutation(tokens), tokens)
     donors = rng.permutation(tokens)
-    swapped = choose_fields(len(tokens), SWAP_SHARE, rng)
+    swapped = (rng.random(tokens.shape) < SWAP_SHARE)[:, fields.FIRST_OF_ITS_KIND]
     return np.where(swapped & (donors != fields.ABSENT) & (tokens != fields.ABSENT), donors, noisy)
-
-
-def choose_fields(flows: int, share: ArrayLike, rng: np.random.Generator) -> NDArray[np.bool_]:
-    """[flow, position]. A packet's field is chosen in all of the flow's packets, or in none."""
-    chosen = rng.random((flows, fields.ROWS, fields.COLUMNS)) < np.asarray(share)
-    chosen[:, :HEAD_PACKETS] = chosen[:, :1]
-    return chosen.reshape(flows, fields.POSITIONS)

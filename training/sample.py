@@ -1,18 +1,15 @@
-"""A bounded, even sample of the flows in some captures, and its split for training."""
+"""A bounded, even sample of the flows in some captures."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from oddflow.errors import ModelError
 from oddflow.traffic.heads import Heads
-
-FEWEST_FLOWS = 100
-BLOCKS = 50
-HOLD_OUT_EVERY = 5
+from oddflow.training import holdout
 
 
 @dataclass(frozen=True)
@@ -50,17 +47,6 @@ class Sample:
         first, last = (int(time) // 10**9 for time in self.heads.flows["start_ns"][[0, -1]])
         return {"flows": len(self.heads), "of_flows": self.flows_seen, "from": first, "to": last}
 
-    def split(self) -> tuple[Heads, Heads]:
-        """Flows to learn from, and flows held out for early stopping and calibration.
-
-        Whole blocks of time are held out, from across the sample. Flows that come together are
-        alike, so holding out single flows would promise fewer false alarms than new traffic gives.
-        """
-        count = len(self.heads)
-        if count < FEWEST_FLOWS:
-            raise ModelError(
-                f"too few flows: found {count}, and a model needs at least {FEWEST_FLOWS} "
-                "(several thousand is better)"
-            )
-        held = np.arange(count) * BLOCKS // count % HOLD_OUT_EVERY == HOLD_OUT_EVERY // 2
-        return self.heads.take(np.flatnonzero(~held)), self.heads.take(np.flatnonzero(held))
+    @cached_property
+    def split(self) -> holdout.Split:
+        return holdout.split(self.heads)

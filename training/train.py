@@ -41,9 +41,9 @@ class Trainer:
         self, sample: Sample, preset: Preset, seed: int = 0, device: str = "cpu", effort: float = 1
     ) -> None:
         self._sample, self._preset, self._seed, self._device = sample, preset, seed, device
-        learned, held_out = (preset.encode(heads) for heads in sample.split())
+        learned, held_out = map(preset.encode, (sample.split.learned, sample.split.held_out))
         torch.manual_seed(seed)
-        self.disenmamba = DisenMamba(preset.disenmamba).to(device)
+        self.disenmamba = DisenMamba(preset.disenmamba, threads=torch.get_num_threads()).to(device)
         torch.manual_seed(seed)
         self.freeup = FreeUp(preset.freeup).to(device)
         recipes = RECIPES[preset.name]
@@ -65,7 +65,7 @@ class Trainer:
         checkpoint = Checkpoint(out / folder.CHECKPOINT, self._run.hexdigest()[:16])
         if checkpoint:
             watcher.note("Resuming the training that was interrupted.")
-        if self._device == "cpu":
+        if self._device == "cpu" and self._preset.name == "paper":
             self._say_if_long(watcher)
         trained_on: dict[str, Any] = {**self._sample.describe(), "seed": self._seed}
         for name, fit in self.fits.items():
@@ -81,6 +81,6 @@ class Trainer:
             hours = seconds / 3600
             length = f"{hours / 24:.1f} days" if hours >= 24 else f"{hours:.1f} hours"
             watcher.note(
-                f"Training the {self._preset.name} preset may take {length} on this CPU. "
+                f"Training the paper preset may take {length} on this CPU. "
                 "A GPU, or the default preset, takes minutes. An interrupted run resumes."
             )

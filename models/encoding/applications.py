@@ -9,12 +9,14 @@ from __future__ import annotations
 import numpy as np
 
 from oddflow.models.encoding import fields as f
-from oddflow.models.encoding.sheet import Bytes, Sheet, digest_text, kernel, lower, mix, put, u16
+from oddflow.models.encoding.sheet import Sheet, digest_text, lower, mix, put
+from oddflow.traffic.jit import Bytes, be16, inline
 
 UNKNOWN, DNS, TLS, HTTP = range(4)
 
 DNS_HEADER = 12
 MAX_LABEL = 63
+NTP_SIZE = 48
 TLS_HANDSHAKE = 22
 TLS_SESSION_AT = 43  # after the record header, handshake header, version and random
 HEADERS_IN_DIGEST = 4  # few enough to lie within the stored bytes of most requests
@@ -27,6 +29,7 @@ def _text(text: bytes) -> Bytes:
 
 _HTTP = _text(b"http/1.")
 _HOST = _text(b"host: ")
+_DATE = _text(b"date: ")
 _AGENT = _text(b"user-agent: ")
 _DIGIT, _CONSONANT, _PLAIN, _ODD = range(4)
 _KIND = np.full(256, _ODD, np.uint8)
@@ -35,7 +38,7 @@ _KIND[_text(b"bcdfghjklmnpqrstvwxz")] = _CONSONANT
 _KIND[_text(b"aeiouy-_")] = _PLAIN
 
 
-@kernel
+@inline
 def _read_name(sheet: Sheet, packet: int, data: Bytes, start: int, stop: int, dns: bool) -> None:
     """A host name, written with dots or (DNS) with a length before each label."""
     labels = longest = digits = odd = consonants = run = 0
@@ -71,10 +74,10 @@ def _read_name(sheet: Sheet, packet: int, data: Bytes, start: int, stop: int, dn
     put(sheet, f.NAME_DOMAIN, domain_digest, packet, domain, stop)
 
 
-@kernel
+@inline
 def read_dns(sheet: Sheet, packet: int, data: Bytes, at: int) -> bool:
     name = at + DNS_HEADER
-    if name >= len(data) or not 1 <= u16(data, at + 4) <= 8:
+    if name >= len(data) or not 1 <= be16(data, at + 4) <= 8:
         return False
     if data[at + 6] or data[at + 8] or data[at + 10]:  # 256 records or more in one section
         return False
@@ -88,27 +91,27 @@ def read_dns(sheet: Sheet, packet: int, data: Bytes, at: int) -> bool:
         return False
     _read_name(sheet, packet, data, name + 1, max(min(end, len(data)), name + 1), True)
     if whole:
-        put(sheet, f.DNS_TYPE, u16(data, end + 1), packet, end + 1, end + 3)
-    put(sheet, f.DNS_EXTRAS, u16(data, at + 10), packet, at + 10, at + 12)
+        put(sheet, f.DNS_TYPE, be16(data, end + 1), packet, end + 1, end + 3)
+    put(sheet, f.DNS_EXTRAS, be16(data, at + 10), packet, at + 10, at + 12)
     return True
 
 
-@kernel
+@inline
 def read_dns_reply(sheet: Sheet, packet: int, data: Bytes, at: int) -> bool:
     if at + DNS_HEADER > len(data):
         return False
     put(sheet, f.DNS_RCODE, data[at + 3] & 0x0F, packet, at + 3, at + 4)
-    put(sheet, f.DNS_ANSWERS, u16(data, at + 6), packet, at + 6, at + 8)
-    put(sheet, f.DNS_AUTHORITIES, u16(data, at + 8), packet, at + 8, at + 10)
+    put(sheet, f.DNS_ANSWERS, be16(data, at + 6), packet, at + 6, at + 8)
+    put(sheet, f.DNS_AUTHORITIES, be16(data, at + 8), packet, at + 8, at + 10)
     return True
 
 
-@kernel
+@inline
 def is_tls_record(data: Bytes, at: int) -> bool:
     return at + 5 <= len(data) and 20 <= data[at] <= 23 and data[at + 1] == 3 and data[at + 2] <= 4
 
 
-@kernel
+@inline
 def _after_hello(data: Bytes, at: int, kind: int) -> int:
     """Where the cipher suites start in a client's (1) or server's (2) hello, or 0."""
     session = at + TLS_SESSION_AT
@@ -118,19 +121,19 @@ def _after_hello(data: Bytes, at: int, kind: int) -> int:
     return ciphers if ciphers + 2 <= len(data) else 0
 
 
-@kernel
+@inline
 def read_tls(sheet: Sheet, packet: int, data: Bytes, at: int) -> bool:
     if not is_tls_record(data, at):
         return False
     start = _after_hello(data, at, 1)
     if not start:
         return True
-    put(sheet, f.TLS_VERSION, u16(data, at + 9), packet, at + 9, at + 11)
+    put(sheet, f.TLS_VERSION, be16(data, at + 9), packet, at + 9, at + 11)
     put(sheet, f.TLS_SESSION, data[at + TLS_SESSION_AT], packet, at + TLS_SESSION_AT, start)
-    stop = start + 2 + u16(data, start)
+    stop = start + 2 + be16(data, start)
     count = digest = 0
     for place in range(start + 2, min(stop, len(data) - 1), 2):
-        cipher = u16(data, place)
+        cipher = be16(data, place)
         if cipher & 0x0F0F != 0x0A0A:  # RFC 8701's random fillers
             if not count:
                 put(sheet, f.TLS_FIRST_CIPHER, cipher, packet, place, place + 2)
@@ -140,32 +143,33 @@ def read_tls(sheet: Sheet, packet: int, data: Bytes, at: int) -> bool:
     put(sheet, f.TLS_CIPHERS, digest, packet, start, stop)
     extension = stop + data[stop] + 3 if stop < len(data) else len(data)
     while extension + 9 <= len(data):
-        if u16(data, extension) == 0:  # server_name
+        if be16(data, extension) == 0:  # server_name
             name = extension + 9
-            _read_name(sheet, packet, data, name, min(name + u16(data, name - 2), len(data)), False)
+            end = min(name + be16(data, name - 2), len(data))
+            _read_name(sheet, packet, data, name, end, False)
             break
-        extension += 4 + u16(data, extension + 2)
+        extension += 4 + be16(data, extension + 2)
     return True
 
 
-@kernel
+@inline
 def read_tls_reply(sheet: Sheet, packet: int, data: Bytes, at: int) -> bool:
     if not is_tls_record(data, at):
         return False
     cipher = _after_hello(data, at, 2)
     if cipher:
-        put(sheet, f.TLS_CHOSEN, u16(data, cipher), packet, cipher, cipher + 2)
+        put(sheet, f.TLS_CHOSEN, be16(data, cipher), packet, cipher, cipher + 2)
     return True
 
 
-@kernel
+@inline
 def _find(data: Bytes, at: int, stop: int, byte: int) -> int:
     while at < stop and data[at] != byte:
         at += 1
     return at
 
 
-@kernel
+@inline
 def _starts_with(data: Bytes, at: int, text: Bytes) -> bool:
     if at + len(text) > len(data):
         return False
@@ -175,7 +179,7 @@ def _starts_with(data: Bytes, at: int, text: Bytes) -> bool:
     return matched == len(text)
 
 
-@kernel
+@inline
 def read_http(sheet: Sheet, packet: int, data: Bytes, at: int) -> bool:
     size = len(data)
     path = at
@@ -212,7 +216,22 @@ def read_http(sheet: Sheet, packet: int, data: Bytes, at: int) -> bool:
     return True
 
 
-@kernel
+@inline
+def before_date(data: Bytes, at: int) -> int:
+    """How many bytes of an HTTP reply come before a leading Date header's value."""
+    header = _find(data, at, len(data), LF) + 1
+    return header + len(_DATE) - at if _starts_with(data, header, _DATE) else len(data) - at
+
+
+@inline
+def is_ntp(data: Bytes, at: int) -> bool:
+    if len(data) - at < NTP_SIZE:
+        return False
+    version, mode, stratum, poll = data[at] >> 3 & 7, data[at] & 7, data[at + 1], data[at + 2]
+    return bool(1 <= version <= 4 and 1 <= mode <= 5 and stratum <= 16 and poll <= 17)
+
+
+@inline
 def read_http_reply(sheet: Sheet, packet: int, data: Bytes, at: int) -> bool:
     code = at + len(_HTTP) + 2
     if code + 3 > len(data) or not _starts_with(data, at, _HTTP):

@@ -3,7 +3,7 @@
 Rows 0 to 7 hold one packet each. Then come the fields of the whole flow, the first bytes of the
 client's request, and the first bytes of the server's reply. Nothing that is random for each
 connection has a field: addresses, IP ID, flow label, checksums, sequence numbers, TCP timestamps,
-SACK blocks, the client's port, DNS IDs and TLS randoms.
+SACK blocks, the client's port, DNS IDs, TLS randoms, and the clocks in ping, NTP and HTTP.
 """
 
 from __future__ import annotations
@@ -131,15 +131,17 @@ HTTP_AGENT = _flow("http_user_agent", Scale.DIGEST)
 HTTP_STATUS = _flow("http_status", Scale.DIGEST)
 
 NAME_BYTES = 32
-REQUEST_BYTES = 32
-REPLY_BYTES = 32
+OPENING_BYTES = 32
 NAME = _flow("name", repeat=NAME_BYTES)
-REQUEST = _flow("payload", repeat=REQUEST_BYTES)
-REPLY = _flow("payload", repeat=REPLY_BYTES)
+REQUEST = _flow("payload", repeat=OPENING_BYTES)
+REPLY = _flow("payload", repeat=OPENING_BYTES)
 
 FIELDS = tuple(_packet_fields * HEAD_PACKETS + _flow_fields)  # by position
 SCALES = np.array([field.scale for field in FIELDS], np.uint8)
 REACH = np.array([field.reach for field in FIELDS], np.int16)
+# For a packet's field, its position in the first packet. Any other position is its own.
+FIRST_OF_ITS_KIND = np.arange(POSITIONS)
+FIRST_OF_ITS_KIND[: HEAD_PACKETS * COLUMNS] %= COLUMNS
 
 
 def _importance() -> NDArray[np.float32]:

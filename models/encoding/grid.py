@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from oddflow.models.encoding import applications as app
 from oddflow.models.encoding import fields as f
-from oddflow.models.encoding.headers import TCP_HEADER, read_ip, read_tcp
-from oddflow.models.encoding.sheet import MISSING, VALUE, Bytes, Sheet, kernel, put, u16
+from oddflow.models.encoding.headers import read_ip, read_sequence, read_tcp
+from oddflow.models.encoding.sheet import MISSING, VALUE, Sheet, put
 from oddflow.traffic.heads import Heads
-from oddflow.traffic.protocols import FIN, ICMP, ICMPV6, RST, SYN, TCP, UDP
+from oddflow.traffic.jit import Bytes, Record, Records, inline, kernel
+from oddflow.traffic.protocols import ICMP, ICMPV6, TCP, UDP
 
 SNAP_BYTES = 512
 ANY_PORT, SAME_PORT, SYSTEM_PORT = range(3)
-IN_ORDER, REPEATED, SKIPPED = range(3)
 TEXT, MOSTLY_TEXT, STRUCTURED, DENSE = range(4)
 CONTENT_BYTES = 64
+NTP_STEADY_BYTES = 4  # clock readings follow
+DENSE_STEADY_BYTES = 6  # enough for a type and a version, as in QUIC
+PING_CLOCK_BYTES = 16  # ping's payload starts with the time
+ECHO_TYPES = (0, 8, 128, 129)
 
 
 def encode(heads: Heads) -> NDArray[np.int16]:
@@ -44,7 +46,7 @@ def _run(heads: Heads, sheets: Sheet) -> NDArray[np.int16]:
     return tokens
 
 
-@kernel
+@inline
 def _content(data: Bytes, at: int) -> int:
     size = min(len(data) - at, CONTENT_BYTES)
     text = small = 0
@@ -58,13 +60,21 @@ def _content(data: Bytes, at: int) -> int:
     return MOSTLY_TEXT if 10 * text >= 7 * size else DENSE
 
 
-@kernel
+@inline
 def _copy(sheet: Sheet, position: int, count: int, packet: int, data: Bytes, at: int) -> None:
     for index in range(min(count, len(data) - at)):
         put(sheet, position + index, data[at + index], packet, at + index, at + index + 1)
 
 
-@kernel
+@inline
+def _steady_bytes(data: Bytes, at: int, proto: int) -> int:
+    """How many of a payload's first bytes can be the same in another flow, on another day."""
+    if proto == UDP and app.is_ntp(data, at):
+        return NTP_STEADY_BYTES
+    return DENSE_STEADY_BYTES if _content(data, at) == DENSE else f.OPENING_BYTES
+
+
+@inline
 def _read_opening(
     sheet: Sheet, packet: int, data: Bytes, at: int, proto: int, reply: bool, known: int
 ) -> int:
@@ -75,17 +85,20 @@ def _read_opening(
             return known
         if app.read_tls_reply(sheet, packet, data, at):
             return app.TLS
-        _copy(sheet, f.REPLY, f.REPLY_BYTES, packet, data, at)
-        return app.HTTP if app.read_http_reply(sheet, packet, data, at) else known
+        if app.read_http_reply(sheet, packet, data, at):
+            _copy(sheet, f.REPLY, min(app.before_date(data, at), f.OPENING_BYTES), packet, data, at)
+            return app.HTTP
+        _copy(sheet, f.REPLY, _steady_bytes(data, at, proto), packet, data, at)
+        return known
     if app.read_tls(sheet, packet, data, at):
         return app.TLS
     if proto in (TCP, UDP) and app.read_dns(sheet, packet, data, dns_at):
         return app.DNS
-    _copy(sheet, f.REQUEST, f.REQUEST_BYTES, packet, data, at)
+    _copy(sheet, f.REQUEST, _steady_bytes(data, at, proto), packet, data, at)
     return app.HTTP if app.read_http(sheet, packet, data, at) else known
 
 
-@kernel
+@inline
 def _read_lead(
     sheet: Sheet, packet: int, data: Bytes, at: int, proto: int, application: int, first: bool
 ) -> None:
@@ -102,8 +115,8 @@ def _read_lead(
             _copy(sheet, row + f.LEAD, f.LEAD_BYTES, packet, data, at)
 
 
-@kernel
-def _read_flow(sheet: Sheet, flow: Any, transport_at: int) -> None:
+@inline
+def _read_flow(sheet: Sheet, flow: Record, transport_at: int) -> None:
     proto, source, dest = flow.proto, flow.src_port, flow.dest_port
     proto_at = 9 if flow.ip_version == 4 else 6
     put(sheet, f.PROTOCOL, proto, 0, proto_at, proto_at + 1)
@@ -119,18 +132,28 @@ def _read_flow(sheet: Sheet, flow: Any, transport_at: int) -> None:
     put(sheet, f.PORT_LOW, service, 0, at, at + 2)
 
 
-@kernel
-def _read_packets(sheet: Sheet, flow: Any, packets: NDArray[Any], stored: Bytes) -> None:
-    application = app.UNKNOWN
+@inline
+def _read_payload(sheet: Sheet, packet: int, data: Bytes, at: int, proto: int, first: bool) -> None:
+    """`first` is whether this side has sent no payload before."""
+    application = max(sheet[f.APPLICATION, VALUE], app.UNKNOWN)
+    if first:
+        reply = sheet[packet * f.COLUMNS + f.DIRECTION, VALUE] != 0
+        application = _read_opening(sheet, packet, data, at, proto, reply, application)
+        put(sheet, f.APPLICATION, application, packet, at, at)
+    _read_lead(sheet, packet, data, at, proto, application, first)
+
+
+@inline
+def _read_packets(sheet: Sheet, flow: Record, packets: Records, stored: Bytes) -> None:
+    is_ping = flow.proto in (ICMP, ICMPV6) and flow.src_port in ECHO_TYPES
     replies = spoken = start = 0
-    client_next = server_next = MISSING  # the sequence number that each side is due to send
+    client_due = server_due = MISSING
     for index in range(flow.packets):
         packet = packets[index]
         data = stored[start : start + min(packet.stored, SNAP_BYTES)]
         start += packet.stored
-        row = index * f.COLUMNS
-        reply = packet.from_server != 0
-        at, payload_at = np.int64(packet.transport_at), np.int64(packet.payload_at)
+        row, reply = index * f.COLUMNS, packet.from_server != 0
+        at, payload_at = 0 + packet.transport_at, 0 + packet.payload_at  # as signed numbers
         replies += reply
         put(sheet, row + f.DIRECTION, reply, index, 0, 0)
         put(sheet, row + f.SIZE, packet.payload, index, 0, 0)
@@ -138,34 +161,24 @@ def _read_packets(sheet: Sheet, flow: Any, packets: NDArray[Any], stored: Bytes)
             gap_ms = max(packet.time_ns - packets[index - 1].time_ns, 0) // 1_000_000
             put(sheet, row + f.GAP, gap_ms, index, 0, 0)
         read_ip(sheet, index, data, at)
-        if flow.proto == TCP and payload_at > at and at + 16 <= len(data):
-            read_tcp(sheet, index, data, at, max(payload_at, at + TCP_HEADER))
-            flags = data[at + 13]
-            sequence = u16(data, at + 4) << 16 | u16(data, at + 6)
-            due = server_next if reply else client_next
-            ahead = 0 if due == MISSING or flags & RST else np.int32(sequence - due)
-            order = IN_ORDER if ahead == 0 else REPEATED if ahead < 0 else SKIPPED
-            put(sheet, row + f.SEQUENCE, order, index, at + 4, at + 8)
-            if ahead >= 0:
-                due = sequence + packet.payload + (flags & (SYN | FIN) != 0)
-            client_next, server_next = (client_next, due) if reply else (due, server_next)
-        later_fragment = payload_at == at and flow.proto in (TCP, UDP, ICMP, ICMPV6)
-        if payload_at < len(data) and not later_fragment:
-            first = not spoken & 1 << reply
-            if first:
-                spoken |= 1 << reply
-                application = _read_opening(
-                    sheet, index, data, payload_at, flow.proto, reply, application
-                )
-                put(sheet, f.APPLICATION, application, index, payload_at, payload_at)
-            _read_lead(sheet, index, data, payload_at, flow.proto, application, first)
+        if payload_at == at and flow.proto in (TCP, UDP, ICMP, ICMPV6):
+            continue  # a later fragment, which starts in the middle of a payload
+        if flow.proto == TCP and at + 16 <= len(data):
+            read_tcp(sheet, index, data, at, payload_at)
+            due = server_due if reply else client_due
+            due = read_sequence(sheet, index, data, at, packet.payload, due)
+            client_due, server_due = (client_due, due) if reply else (due, server_due)
+        payload_at += PING_CLOCK_BYTES * is_ping
+        if payload_at < len(data):
+            _read_payload(sheet, index, data, payload_at, flow.proto, not spoken & 1 << reply)
+            spoken |= 1 << reply
     put(sheet, f.REPLIES, replies, flow.packets - 1, 0, 0)
 
 
 @kernel
 def _encode(
-    flows: NDArray[Any],
-    packets: NDArray[Any],
+    flows: Records,
+    packets: Records,
     data: Bytes,
     offsets: NDArray[np.int64],
     token_table: Bytes,

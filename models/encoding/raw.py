@@ -5,14 +5,11 @@ The link header is gone already. Addresses are zeroed, and a UDP header is padde
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from oddflow.models.encoding.headers import IPV4_HEADER, IPV6_HEADER, TCP_HEADER
-from oddflow.models.encoding.sheet import Bytes, kernel
 from oddflow.traffic.heads import HEAD_PACKETS, Heads
+from oddflow.traffic.jit import Bytes, Records, kernel
 from oddflow.traffic.protocols import UDP
 
 SNAP_BYTES = 1600
@@ -26,7 +23,7 @@ def encode(heads: Heads) -> Bytes:
 
 
 @kernel
-def _encode(flows: NDArray[Any], packets: NDArray[Any], data: Bytes, out: Bytes) -> None:
+def _encode(flows: Records, packets: Records, data: Bytes, out: Bytes) -> None:
     start = 0
     for row in range(len(flows)):
         first, last = (12, IPV4_HEADER) if flows[row].ip_version == 4 else (8, IPV6_HEADER)

@@ -29,27 +29,21 @@ class Evidence(NamedTuple):
     def fuse(self, other: Evidence) -> Evidence:
         """Equations 12 to 15."""
         v = self.v + other.v
-        mean = (self.v * self.mean + other.v * other.mean) / v
-        spread = self.v * (self.mean - mean) ** 2 + other.v * (other.mean - mean) ** 2
-        alpha = self.alpha + other.alpha + 0.5
-        return Evidence(mean, v, alpha, self.beta + other.beta + spread / 2)
+        gap, share = other.mean - self.mean, other.v / v
+        # Equation 15's two squares, each a multiple of the gap's.
+        beta = self.beta + other.beta + gap.square() * (self.v * share / 2)
+        return Evidence(self.mean + share * gap, v, self.alpha + other.alpha + 0.5, beta)
 
     def uncertainty(self) -> Tensor:
         """Equations 9 and 18: the variance of the mean."""
         return self.beta / (self.v * (self.alpha - 1))
 
-    def surprise(self, x: Tensor) -> Tensor:
-        """How much less likely `x` is than the mean, in nats: the part of `nll` that `x` moves."""
-        return (self.alpha + 0.5) * torch.log1p((x - self.mean) ** 2 * self.v / self._omega())
-
     def nll(self, x: Tensor) -> Tensor:
         """Equation 10: the negative log-likelihood of a Student-t."""
-        at_mean = 0.5 * torch.log(math.pi * self._omega() / self.v)
-        return at_mean + self.alpha.lgamma() - (self.alpha + 0.5).lgamma() + self.surprise(x)
+        v, alpha, omega = self.v, self.alpha, 2 * self.beta * (1 + self.v)
+        at_mean = 0.5 * torch.log(math.pi * omega / v) + alpha.lgamma() - (alpha + 0.5).lgamma()
+        return at_mean + (alpha + 0.5) * torch.log1p((x - self.mean) ** 2 * (v / omega))
 
     def penalty(self, x: Tensor) -> Tensor:
         """Equation 11."""
         return (x - self.mean).abs() * (2 * self.v + self.alpha)
-
-    def _omega(self) -> Tensor:
-        return 2 * self.beta * (1 + self.v)

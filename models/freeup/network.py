@@ -36,7 +36,7 @@ def bit_planes() -> Tensor:
 
 
 class FreeUp(nn.Module):
-    """Takes integer tokens: [batch, channels * side * side] bytes, or [batch, side * side] fields."""
+    """Takes a row of integer tokens for each flow: every byte of its image, or its fields."""
 
     def __init__(self, config: FreeUpConfig) -> None:
         super().__init__()
@@ -111,7 +111,7 @@ class FreeUp(nn.Module):
         return loss + config.penalty_weight * evidence.penalty(x).mean()
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """Bytes: equation 18, [batch, 1]. Fields: each one's surprise, [batch, side * side]."""
+        """Bytes: equation 18, [batch, 1]. Fields: each one's error, [batch, side * side]."""
         x = self.image(tokens)
         branches = self.branches(x)
         ablation = self.config.ablation
@@ -124,4 +124,4 @@ class FreeUp(nn.Module):
     def _score(self, x: Tensor, evidence: Evidence) -> Tensor:
         if self.config.image == "bytes":
             return evidence.uncertainty().flatten(1).mean(1, keepdim=True)
-        return evidence.surprise(x).mean(1).flatten(1)
+        return (x - evidence.mean).square().mean(1).sqrt().flatten(1)

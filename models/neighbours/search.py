@@ -22,6 +22,7 @@ Grids = NDArray[np.int16]
 
 NEAREST = 3  # flows whose distances make the score
 MAX_GRIDS = 8192
+RESOLUTION = 0.5  # the least rise in the score that may make a flow ten times rarer
 UNIT = 96  # the distance that a whole difference makes at a position of importance 1
 STEP = np.maximum(np.round(UNIT * IMPORTANCE / REACH), 1).astype(np.int16)
 FAR = ABSENT + REACH.max()  # stands for ABSENT, out of every token's reach
@@ -41,14 +42,14 @@ class Neighbours:
     counts: NDArray[np.int32]
 
     @staticmethod
-    def fit(heads: Heads, seed: int) -> Neighbours:
+    def fit(heads: Heads) -> Neighbours:
         grids = encode(heads)
         # Sorted by the positions that count most, so that the grids in one tile are alike.
         order = np.argsort(-IMPORTANCE, kind="stable")
         rows = np.ascontiguousarray(grids[:, order], ">u2").view(f"V{2 * POSITIONS}").ravel()
         _, first, counts = np.unique(rows, return_index=True, return_counts=True)
         if len(first) > MAX_GRIDS:
-            rng = np.random.default_rng(seed)
+            rng = np.random.default_rng(0)
             kept = np.sort(rng.choice(len(first), MAX_GRIDS, False, counts / counts.sum()))
             first, counts = first[kept], counts[kept]
         values = measure(heads.take(first))[..., VALUE]
@@ -64,17 +65,19 @@ class Neighbours:
         starts = np.arange(0, len(grids), TILE)
         return grids, np.minimum.reduceat(grids, starts), np.maximum.reduceat(grids, starts)
 
-    def nearest(self, grids: Grids, count: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    def nearest(
+        self, grids: Grids, count: int, step: Grids = STEP
+    ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """Distances to the nearest distinct grids, nearest first, and their indices."""
         shape = (len(grids), min(count, len(self.grids)))
         distances, indices = np.full(shape, _BEYOND, np.int32), np.zeros(shape, np.int32)
-        _search(spread(grids), *self._tiles, REACH, STEP, distances, indices)
+        _search(spread(grids), *self._tiles, REACH, step, distances, indices)
         return distances, indices
 
     def mean_distance(
         self, distances: NDArray[np.int32], indices: NDArray[np.int32], flows: int = NEAREST
     ) -> NDArray[np.float32]:
-        """The mean distance to the nearest flows, where a grid counts once for each of its flows."""
+        """The mean distance to the nearest flows. A grid counts once for each of its flows."""
         taken = np.diff(np.minimum(self.counts[indices].cumsum(1), flows), axis=1, prepend=0)
         mean: NDArray[np.float64] = (distances * taken).sum(1) / taken.sum(1)
         return (mean / UNIT).astype(np.float32)
@@ -112,7 +115,7 @@ def _search(
         query, best, found = queries[row], distances[row], indices[row]
         for tile in range(tiles):
             bounds[tile] = _distance(query, lows[tile], highs[tile], reach, step)
-        first = bounds.argmin()
+        first = int(bounds.argmin())
         for turn in range(tiles):
             tile = (first + turn) % tiles
             if bounds[tile] >= best[last]:

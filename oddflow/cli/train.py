@@ -123,7 +123,7 @@ def _draw(
     reader = CaptureReader(captures, traffic_options(tzsp_ports, snap_bytes=snap_bytes))
     sample = Sample.draw(reader, limit, seed)
     show_summary(asdict(reader.summary()))
-    held_out = len(sample.split()[1])
+    held_out = len(sample.split.held_out)
     if sample.flows_seen > limit:
         note(f"Using an even sample of {limit:,} flows.")
     if held_out * DEFAULT_FALSE_ALARM_RATE < 1:
@@ -164,9 +164,7 @@ def _report(out: Path, sample: "Sample", as_json: bool) -> None:
     if as_json:
         write(json_lines([{**asdict(card), "weights": weights, "least_like_the_rest": outliers}]))
         return
-    note(
-        "These flows look least like the rest. The model now takes them for normal, so check them:"
-    )
+    note("These flows look least like the rest. Check them, as they now count as normal:")
     FlowTable().show(outliers)
     shares = ", ".join(f"{name} {weight:.0%}" for name, weight in weights.items())
     note(f"Wrote model {card.id} to {out}. Weights in the verdict: {shares}.")

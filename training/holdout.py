@@ -1,0 +1,60 @@
+"""Chooses the flows that are held out for early stopping and calibration.
+
+Flows that come together are alike, so holding out single flows would promise fewer false alarms
+than new traffic gives. Whole blocks of time are held out. Blocks differ widely in how much new
+traffic they bring, and the networks can be trained only once, so the neighbour detector, which is
+cheap to refit, tries every block. The blocks that are most typical of the whole are held out.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oddflow.errors import ModelError
+from oddflow.models.calibration import Tail
+from oddflow.models.encoding import grid
+from oddflow.models.neighbours.search import RESOLUTION, Neighbours
+from oddflow.traffic.heads import Heads
+
+FEWEST_FLOWS = 100
+BLOCKS = 10
+HELD_OUT_BLOCKS = 2
+COMPARED_SCORES = np.array([1.5, 2.0, 2.5, 3.0])
+TOO_EASY = 3  # blocks that would set thresholds too low are this much worse than the reverse
+
+
+@dataclass(frozen=True)
+class Split:
+    learned: Heads
+    held_out: Heads
+    novelty: Tail  # of each flow's distance from the flows of the other blocks
+
+
+def split(heads: Heads) -> Split:
+    """`heads` are in order of time."""
+    if len(heads) < FEWEST_FLOWS:
+        raise ModelError(
+            f"too few flows: found {len(heads)}, and a model needs at least {FEWEST_FLOWS} "
+            "(several thousand is better)"
+        )
+    blocks = np.arange(len(heads)) * BLOCKS // len(heads)
+    tokens, distances = grid.encode(heads), np.empty(len(heads), np.float32)
+    for block in range(BLOCKS):
+        others = Neighbours.fit(heads.take(np.flatnonzero(blocks != block)))
+        distances[blocks == block] = others.score(tokens[blocks == block])
+    novelty = Tail.fit(distances, RESOLUTION)
+
+    def mismatch(held: NDArray[np.bool_]) -> float:
+        thresholds = Tail.fit(distances[held], RESOLUTION).raw_at(COMPARED_SCORES)
+        excess = novelty(thresholds) - COMPARED_SCORES
+        return float(np.maximum(excess, -TOO_EASY * excess).sum())
+
+    # Blocks side by side would leave a fifth of the day unseen.
+    choices = [c for c in combinations(range(BLOCKS), HELD_OUT_BLOCKS) if min(np.diff(c)) > 1]
+    held = min((np.isin(blocks, choice) for choice in choices), key=mismatch)
+    learned, held_out = (heads.take(np.flatnonzero(rows)) for rows in (~held, held))
+    return Split(learned, held_out, novelty)
