@@ -163,10 +163,11 @@ def _interval(s: Sizes) -> int:
 
 
 def _select(w: Weights, normal: Tensor, s: Sizes, tiling: Tiling) -> tuple[Tensor, Tensor]:
-    # The scan reads one step ahead, so both arrays have a spare row past their end.
-    rows = len(normal) * s.views * s.tokens + 1
+    # The scan reads ahead, so both arrays have spare rows past their end.
+    rows = len(normal) * s.views * s.tokens
+    spare = 1 + max(tuning.SCAN.ahead, tuning.TRAINING_SCAN.ahead)
     u, selection = (
-        normal.new_empty(rows, width, dtype=dt)[:-1].view(-1, s.tokens, width)
+        normal.new_empty(rows + spare, width, dtype=dt)[:rows].view(-1, s.tokens, width)
         for width, dt in ((s.inner, normal.dtype), (s.selection, _selection_dtype(normal.dtype)))
     )
     dense.select_kernel[s.views, tiling.programs(normal, s.views)](

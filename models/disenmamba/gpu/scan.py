@@ -155,7 +155,6 @@ def scan_kernel(
 
 @triton.jit
 def _prefetch(pointers: tl.tensor) -> None:
-    """Only a hint, so the addresses need not be valid."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
 
 
