@@ -114,8 +114,7 @@ def scale_row(flows: int) -> str:
     command = [sys.executable, "-m", "benchmarks.traffic", "short", str(flows)]
     # At this rate more flows are open at once than the table holds.
     with subprocess.Popen([*command, "--per-second", "20000"], stdout=subprocess.PIPE) as source:
-        os.dup2(source.stdout.fileno(), 0)
-        reader, size = CaptureReader(["-"], OPTIONS), 0
+        reader, size = CaptureReader([f"/dev/fd/{source.stdout.fileno()}"], OPTIONS), 0
         started = time.process_time()
         for heads in reader:
             size += int(heads.packets["length"].sum())
