@@ -88,7 +88,8 @@ def poll_clock(_: Random) -> None:
 def ping(rng: Random) -> None:
     address = ipv6 if rng.random() < IPV6_SHARE else ipv4
     host = rng.choice(list(SERVERS.values()))
-    run("ping", "-n", "-c", str(rng.randint(1, 3)), "-i", "0.05", address(host))
+    # Four fill a flow's head. Fewer would join the next ping's flow, unless the capture ends first.
+    run("ping", "-n", "-c", "4", "-i", "0.03", address(host))
 
 
 WEIGHTS = {
