@@ -284,7 +284,7 @@ def main() -> None:
         folder = Path(name)
         bench = Bench(folder, folder / "model" if args.train else args.model, args.device)
         if args.train:
-            command("train", bench.capture(TRAINING_FLOWS), "--out", bench.model)
+            command("train", bench.capture(TRAINING_FLOWS), "--out", bench.model, "--effort", 0.1)
         for row in args.rows or ROWS:
             for what, figure in getattr(bench, row)():
                 print(f"{what:45}{figure}", flush=True)
