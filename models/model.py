@@ -30,7 +30,10 @@ def load(
     device = engines.choose_device(device)
     card, contents = folder.read(folder.STARTER if path is None else Path(path))
     built = engines.build(contents.networks, contents.neighbours, device, onnx_on_cuda)
-    return Model(card, contents, device, built)
+    model = Model(card, contents, device, built)
+    if device == "cuda":  # its kernels were compiled just now, for whichever GPU this is
+        model.check()
+    return model
 
 
 class RawScorer:
@@ -84,12 +87,16 @@ class Model:
         self.raw_scores = RawScorer(contents.networks, built)
         self.explainer = Explainer(contents.neighbours) if contents.neighbours else None
 
-    def warm_up(self) -> None:
-        """Runs every kernel once, and checks the networks against their reference's scores."""
+    def check(self) -> None:
+        """Compares the networks' engines with the scores that their reference gave."""
         probes = self.contents.networks.probes
         scores = np.stack(self.engines.networks(probes["tokens"]), axis=1)
         if not np.allclose(scores, probes["scores"], rtol=PROBE_TOLERANCE, atol=0):
             raise ModelError(f"on this {self.device}, the networks disagree with their reference")
+
+    def warm_up(self) -> None:
+        """Checks the networks, and runs every other kernel once."""
+        self.check()
         flow = np.zeros(1, FLOW)
         flow["packets"] = 1
         blank = Heads(flow, np.zeros((1, HEAD_PACKETS), PACKET), np.zeros(0, np.uint8))

@@ -2,15 +2,13 @@
 
 import re
 import stat
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from io import BufferedIOBase
 from pathlib import Path
-from typing import cast
 
-from oddflow.chunks import STDIN, display_name
+from oddflow.chunks import STDIN, display_name, read_chunks
 from oddflow.errors import CaptureError, LimitError
 from oddflow.traffic.framing import NotACaptureError
 from oddflow.traffic.heads import Heads
@@ -32,19 +30,11 @@ def _naming(path: Path) -> Iterator[None]:
         raise CaptureError(f"{display_name(path)}: {error.strerror or error}") from None
 
 
-def _chunks(path: Path, size: int) -> Iterator[memoryview]:
-    """Each is valid until the next. A pipe gives what it has, without waiting for more."""
-    buffer = memoryview(bytearray(size))
-    with nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as file:
-        while count := cast(BufferedIOBase, file).readinto1(buffer):
-            yield buffer[:count]
-
-
 def _start_ns(path: Path, options: TrafficOptions) -> int:
     """The time of a file's first packet, or 0 if it has none."""
     stream = FlowStream(options)
     with _naming(path):
-        for chunk in _chunks(path, PEEK_BYTES):
+        for chunk in read_chunks(path, PEEK_BYTES):
             list(stream.feed(chunk))
             if stream.first_ns is not None:
                 return stream.first_ns
@@ -66,7 +56,7 @@ class CaptureReader:
     """
 
     def __init__(self, paths: Sequence[str | Path], options: TrafficOptions) -> None:
-        self._options = options
+        self.options = options
         self._stream = FlowStream(options)
         self._notes: list[str] = []
         self.files: list[Path] = []
@@ -76,17 +66,31 @@ class CaptureReader:
             self.files += self._captures_in(path) if is_folder else [path]
 
     def __iter__(self) -> Iterator[Heads]:
-        stream = self._stream = FlowStream(self._options)
+        return self.read()
+
+    def read(
+        self,
+        stop: threading.Event | None = None,
+        on_progress: Callable[[Summary], None] = lambda _: None,
+    ) -> Iterator[Heads]:
+        """`stop` ends even a silent pipe. After it, or a fault, the open flows still come out."""
+        stream = self._stream = FlowStream(self.options)
+        failure = None
         try:
             for path in self.files:
                 with _naming(path):
-                    for chunk in _chunks(path, READ_BYTES):
+                    for chunk in read_chunks(path, READ_BYTES, stop):
                         yield from stream.feed(chunk)
+                        on_progress(stream.summary())
                     stream.end_file(display_name(path))
-        except (CaptureError, LimitError):
-            yield from stream.finish()  # the flows before the fault are sound
-            raise
+                if stop and stop.is_set():
+                    break
+        except (CaptureError, LimitError) as error:
+            failure = error
         yield from stream.finish()
+        on_progress(stream.summary())
+        if failure:
+            raise failure
 
     def summary(self) -> Summary:
         summary = self._stream.summary()
@@ -97,7 +101,7 @@ class CaptureReader:
         strays: list[str] = []
         for path in sorted(_visible_files(folder), key=_natural):
             try:
-                starts[path] = _start_ns(path, self._options)
+                starts[path] = _start_ns(path, self.options)
             except NotACaptureError:
                 strays.append(display_name(path.relative_to(folder)))
         if strays and not starts:

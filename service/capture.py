@@ -11,7 +11,6 @@ from typing import Any
 
 from oddflow.captures import CaptureReader
 from oddflow.errors import OddflowError
-from oddflow.feed import Feed
 from oddflow.service.bus import Bus, Queue
 from oddflow.service.fleet import Fleet
 from oddflow.service.loops import log, persist
@@ -39,8 +38,7 @@ class CaptureWorker:
     ) -> None:
         self._bus = bus
         self._metrics = metrics
-        self._listing = CaptureReader(paths, options)
-        self._options = options
+        self._reader = CaptureReader(paths, options)
         self._lane = Queue.TAP if live else Queue.FILE
         usual = math.inf if live else FILE_PATIENCE_SECONDS
         self._patience = usual if patience is None else patience
@@ -51,11 +49,11 @@ class CaptureWorker:
     def run(self, stop: threading.Event) -> dict[str, Any]:
         """Returns a summary when every flow is scored, or is on the bus after `stop`."""
         fleet = persist(self.check_ready, self._patience, stop)
-        feed = Feed(self._listing, replace(self._options, snap_bytes=fleet.snap_bytes))
+        self._reader.options = replace(self._reader.options, snap_bytes=fleet.snap_bytes)
         pipeline = Pipeline(
             self._bus,
             self._metrics,
-            feed.read(stop, TrafficMeter(self._metrics).update),
+            self._reader.read(stop, TrafficMeter(self._metrics).update),
             lane=self._lane,
             snap_bytes=fleet.snap_bytes,
             patience=self._patience,
@@ -71,7 +69,7 @@ class CaptureWorker:
                 tally.add(reply.results, reply.header.model)
 
         persist(pipeline.hand_over, FLUSH_SECONDS)
-        summary = tally.summary(feed.summary())
+        summary = tally.summary(self._reader.summary())
         if stop.is_set():
             summary["anomalous"] = None
             summary["notes"].append("Stopped. The flows that were open are on the bus.")

@@ -2,7 +2,6 @@
 
 import heapq
 import sys
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from time import monotonic
@@ -126,7 +125,6 @@ def _score_locally(
     from concurrent.futures import ThreadPoolExecutor
 
     from oddflow.captures import CaptureReader
-    from oddflow.feed import Feed
     from oddflow.models.model import load
     from oddflow.models.results import Thresholds
     from oddflow.service.backlog import Backlog
@@ -136,10 +134,10 @@ def _score_locally(
     model = load(folder, device.value)
     thresholds = Thresholds(rate) if rate else Thresholds()
     options = traffic_options(tzsp_ports, snap_bytes=model.card.snap_bytes)
-    feed = Feed(CaptureReader(captures, options), options)
+    reader = CaptureReader(captures, options)
     pace, tally = Pace(model.device, CALL_SECONDS), Tally(model.card.id, model.card.calibrated)
     # Three threads: the next flows are decoded, and the last written, while these are scored.
-    backlog = Backlog(feed.read(threading.Event()))
+    backlog = Backlog(reader)
     with ThreadPoolExecutor(1, "output") as writer:
         written = writer.submit(lambda: None)
         while not backlog.ended:
@@ -156,7 +154,7 @@ def _score_locally(
         written.result()
     if backlog.source.error:
         raise backlog.source.error
-    return tally.summary(feed.summary())
+    return tally.summary(reader.summary())
 
 
 def _score_remotely(

@@ -1,4 +1,4 @@
-"""How the traffic kernels are compiled, and the few machine operations that they need.
+"""How the kernels that read packets are compiled, and the few machine operations that they need.
 
 Kernels read a capture only through the readers here, which give 0 for any field that is not
 wholly inside the array. So a wrong length on the wire cannot reach other memory.
@@ -7,6 +7,7 @@ wholly inside the array. So a wrong length on the wire cannot reach other memory
 import sys
 import zlib
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -25,16 +26,21 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Kernels allocate nothing, so they do without reference counts, which would cost two atomic
 # operations for each array in each call.
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_BUILD = f"{zlib.crc32(_SOURCES):08x}{'_checked' if config.BOUNDSCHECK else ''}"
 _WORD = ir.IntType(64)
+
+
+@cache
+def _build(package: Path) -> str:
+    paths = [*sorted(package.glob("*.py")), Path(__file__)]
+    digest = zlib.crc32(b"".join(path.read_bytes() for path in paths))
+    return f"{digest:08x}{'_checked' if config.BOUNDSCHECK else ''}"
 
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls."""
     # Numba's cache notices neither an edit to a callee in another file nor NUMBA_BOUNDSCHECK,
     # but it does go by the function's name.
-    function.__qualname__ += f"_{_BUILD}"
+    function.__qualname__ += f"_{_build(Path(function.__code__.co_filename).parent)}"
     return cast(Function, njit(cache=True, **_OPTIONS)(function))
 
 
