@@ -40,6 +40,12 @@ Host = Annotated[
 Port = Annotated[
     int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="0 takes any free port.")
 ]
+OnnxCuda = Annotated[
+    bool,
+    typer.Option(
+        "--onnx-cuda", help="On a GPU, run FreeUp on ONNX Runtime's CUDA provider, not on torch."
+    ),
+]
 MetricsPort = Annotated[
     int | None,
     typer.Option(metavar="PORT", min=0, max=65535, help="Serve /metrics and the probes here."),
@@ -61,6 +67,7 @@ StreamIdle = Annotated[
 def serve(
     model: ModelOption = None,
     device: DeviceOption = Device.auto,
+    onnx_cuda: OnnxCuda = False,
     false_alarm_rate: FalseAlarmRateOption = None,
     host: Host = LOOPBACK,
     port: Port = PORT,
@@ -82,7 +89,7 @@ def serve(
     bus, metrics = roles.start(redis)
     limits = Limits(max_upload_mib * MEBIBYTE, max_requests, max_streams, stream_idle_seconds)
     front = _gateway(bus, metrics, state, limits, tzsp_ports)
-    scorer = _worker(bus, metrics, model, device, false_alarm_rate)
+    scorer = _worker(bus, metrics, model, device, onnx_cuda, false_alarm_rate)
     stop = roles.become_service()
     with roles.working(scorer, stop), answering(front, listener):
         stop.wait()
@@ -118,6 +125,7 @@ def worker(
     redis: Redis,
     model: ModelOption = None,
     device: DeviceOption = Device.auto,
+    onnx_cuda: OnnxCuda = False,
     false_alarm_rate: FalseAlarmRateOption = None,
     metrics_port: MetricsPort = None,
     host: Host = LOOPBACK,
@@ -128,7 +136,7 @@ def worker(
 
     listener = _metrics_listener(host, metrics_port, token)
     bus, metrics = roles.start(redis)
-    scorer = _worker(bus, metrics, model, device, false_alarm_rate)
+    scorer = _worker(bus, metrics, model, device, onnx_cuda, false_alarm_rate)
     stop = roles.become_service()
     with _reporting(listener, metrics, scorer.check_ready), roles.working(scorer, stop):
         stop.wait()
@@ -183,7 +191,12 @@ def _gateway(
 
 
 def _worker(
-    bus: "Bus", metrics: "Metrics", folder: Path | None, device: Device, rate: float | None
+    bus: "Bus",
+    metrics: "Metrics",
+    folder: Path | None,
+    device: Device,
+    onnx_cuda: bool,
+    rate: float | None,
 ) -> "ScoringWorker":
     from oddflow.models.card import STARTER_NOTE
     from oddflow.models.model import load
@@ -191,7 +204,7 @@ def _worker(
     from oddflow.service.loops import log
     from oddflow.service.worker import ScoringWorker
 
-    model = load(folder, device.value)
+    model = load(folder, device.value, onnx_cuda)
     model.warm_up()
     log.info("model %s is ready on %s", model.card.id, model.device)
     if not model.card.calibrated:
