@@ -45,4 +45,4 @@ def test_the_wheel_has_every_file_and_runs_by_itself(tmp_path):
     lines = subprocess.run(score, cwd=site, check=True, capture_output=True).stdout.splitlines()
     assert len(lines) > 200
     assert all(json.loads(line)["scores"]["freeup"] is not None for line in lines)
-    assert list(site.glob("oddflow/models/encoding/__pycache__/*.pyc"))
+    assert list(site.glob("oddflow/models/encoding/__pycache__/*.nbi"))  # so that copy ran
