@@ -8,6 +8,7 @@ cheap to refit, tries every block. The blocks that are most typical of the whole
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -15,15 +16,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oddflow.errors import ModelError
-from oddflow.models.calibration import Tail
+from oddflow.models.calibration import FEWEST_IN_TAIL, Tail
 from oddflow.models.encoding import grid
 from oddflow.models.neighbours.search import RESOLUTION, Neighbours
 from oddflow.traffic.heads import Heads
+
+Span = tuple[float, float]  # from one flow's start to another's, in Unix seconds
 
 FEWEST_FLOWS = 100
 BLOCKS = 10
 HELD_OUT_BLOCKS = 2
 COMPARED_SCORES = np.array([1.5, 2.0, 2.5, 3.0])
+NEARLY = 0.75
 TOO_EASY = 3  # blocks that would set thresholds too low are this much worse than the reverse
 
 
@@ -32,10 +36,14 @@ class Split:
     learned: Heads
     held_out: Heads
     novelty: Tail  # of each flow's distance from the flows of the other blocks
+    learned_spans: list[Span]
 
 
-def split(heads: Heads) -> Split:
-    """`heads` are in order of time."""
+def split(heads: Heads, learned_before: Sequence[Span] = ()) -> Split:
+    """`heads` are in order of time.
+
+    Networks find the flows that they learned before too familiar, so those are not held out.
+    """
     if len(heads) < FEWEST_FLOWS:
         raise ModelError(
             f"too few flows: found {len(heads)}, and a model needs at least {FEWEST_FLOWS} "
@@ -55,6 +63,15 @@ def split(heads: Heads) -> Split:
 
     # Blocks side by side would leave a fifth of the day unseen.
     choices = [c for c in combinations(range(BLOCKS), HELD_OUT_BLOCKS) if min(np.diff(c)) > 1]
-    held = min((np.isin(blocks, choice) for choice in choices), key=mismatch)
+    seconds = heads.flows["start_ns"] / 1e9
+    unseen = np.ones(len(heads), bool)
+    for first, last in learned_before:
+        unseen &= (seconds < first) | (seconds > last)
+    masks = [np.isin(blocks, choice) for choice in choices]
+    if (most := max((mask & unseen).sum() for mask in masks)) >= FEWEST_IN_TAIL:
+        masks = [mask & unseen for mask in masks if (mask & unseen).sum() > NEARLY * most]
+    held = min(masks, key=mismatch)
     learned, held_out = (heads.take(np.flatnonzero(rows)) for rows in (~held, held))
-    return Split(learned, held_out, novelty)
+    edges = np.flatnonzero(np.diff(~held, prepend=False, append=False)).reshape(-1, 2)
+    spans = [(float(seconds[start]), float(seconds[stop - 1])) for start, stop in edges]
+    return Split(learned, held_out, novelty, spans)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,6 +16,7 @@ from oddflow.training import holdout
 class Sample:
     heads: Heads  # in order of time
     flows_seen: int
+    learned_before: Sequence[holdout.Span] = ()  # by the networks that are to be calibrated
 
     @staticmethod
     def draw(batches: Iterable[Heads], limit: int, seed: int = 0) -> Sample:
@@ -49,4 +50,4 @@ class Sample:
 
     @cached_property
     def split(self) -> holdout.Split:
-        return holdout.split(self.heads)
+        return holdout.split(self.heads, self.learned_before)

@@ -68,6 +68,8 @@ class Trainer:
         if self._device == "cpu" and self._preset.name == "paper":
             self._say_if_long(watcher)
         trained_on: dict[str, Any] = {**self._sample.describe(), "seed": self._seed}
+        if with_neighbours:
+            trained_on["learned_spans"] = self._sample.split.learned_spans
         for name, fit in self.fits.items():
             trained_on[name] = fit.run(checkpoint, partial(watcher.progress, name))
         networks = export(self._preset, self.disenmamba, self.freeup)

@@ -78,6 +78,7 @@ def train(
 
     chosen, where = PRESETS[preset].ablated(ablations or []), choose_device(device)
     sample = _draw(captures, chosen.snap_bytes, max_flows, seed, tzsp_ports)
+    _say_if_few(sample)
 
     from oddflow.training.train import Trainer
 
@@ -106,6 +107,8 @@ def calibrate(
         raise SettingsError("give --model, or --out to calibrate a copy of the starter weights")
     old, where = folder.read(model or folder.STARTER)[1], choose_device(device)
     sample = _draw(captures, old.networks.preset.snap_bytes, max_flows, 0, tzsp_ports)
+    sample = replace(sample, learned_before=old.trained_on.get("learned_spans", ()))
+    _say_if_few(sample)
     calibration, neighbours = refit(old.networks, sample, where, seed=0)
     trained_on = {**old.trained_on, "calibrated_on": sample.describe()}
     new = replace(old, calibration=calibration, neighbours=neighbours, trained_on=trained_on)
@@ -117,21 +120,25 @@ def _draw(
     captures: list[Path], snap_bytes: int, limit: int, seed: int, tzsp_ports: list[int] | None
 ) -> "Sample":
     from oddflow.captures import CaptureReader
-    from oddflow.models.results import DEFAULT_FALSE_ALARM_RATE
     from oddflow.training.sample import Sample
 
     reader = CaptureReader(captures, traffic_options(tzsp_ports, snap_bytes=snap_bytes))
     sample = Sample.draw(reader, limit, seed)
     show_summary(asdict(reader.summary()))
-    held_out = len(sample.split.held_out)
     if sample.flows_seen > limit:
         note(f"Using an even sample of {limit:,} flows.")
+    return sample
+
+
+def _say_if_few(sample: "Sample") -> None:
+    from oddflow.models.results import DEFAULT_FALSE_ALARM_RATE
+
+    held_out = len(sample.split.held_out)
     if held_out * DEFAULT_FALSE_ALARM_RATE < 1:
         note(
             f"These are few flows: false-alarm rates below 1 in {held_out:,} will be estimates. "
             "10,000 flows or more, over a whole day, give better thresholds."
         )
-    return sample
 
 
 @contextmanager

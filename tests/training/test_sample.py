@@ -70,3 +70,13 @@ def test_attacks_in_a_baseline_are_listed_first():
     heads = Heads.concat([read(NORMAL), read(SUSPECT)])
     listed = least_like_the_rest(heads, Neighbours.fit(heads), 10)
     assert [record["src_ip"] for record in listed[:2]] == [ODD_HOST] * 2
+
+
+def test_flows_that_the_networks_learned_are_not_held_out_again():
+    heads = Sample.draw([read(NORMAL)], 10**6).heads
+    first = split(heads.slice(0, 1500))
+    again = split(heads.slice(0, 1500), first.learned_spans)
+    assert ids(again.held_out) == ids(first.held_out)
+    longer = split(heads, first.learned_spans)
+    assert len(longer.held_out) > 300
+    assert not set(ids(longer.held_out)) & set(ids(first.learned))
