@@ -25,7 +25,10 @@ REPEATS = 5
 PRECISIONS = (torch.bfloat16, torch.float16, torch.float32)
 # Batch sizes: the engine's, the peer's, and the one that both train on.
 CPU_BATCHES = {"paper": ((8,), (2, 8), 2), "default": ((256,), (32, 256), 32)}
-GPU_BATCHES = {"paper": ((512, 768), (64, 128, 512), 128), "default": ((8192, 16384), (1024, 4096), 256)}
+GPU_BATCHES = {
+    "paper": ((512, 768), (64, 128, 512), 128),
+    "default": ((8192, 16384), (1024, 4096), 256),
+}
 
 
 class Rate(NamedTuple):

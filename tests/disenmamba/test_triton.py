@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,6 +27,8 @@ pytest.importorskip("triton")
 from oddflow.models.disenmamba.gpu import autograd as gpu
 from oddflow.models.disenmamba.gpu import engine
 
+ROOT = Path(__file__).parents[2]
+H100_SHARED_BYTES = 227 * 1024
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -97,6 +100,15 @@ def test_in_the_interpreter():
         text=True,
     )
     assert f"{2 * len(TINY)} passed" in run.stdout, run.stdout
+
+
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
+def test_both_presets_compile_for_an_h100():
+    command = [sys.executable, "-m", "tests.disenmamba.compile_ahead"]
+    output = subprocess.check_output(command, cwd=ROOT, text=True)
+    launches = [line.split() for line in output.splitlines()]
+    assert len({name for name, _ in launches}) == 11
+    assert max(int(shared) for _, shared in launches) <= H100_SHARED_BYTES
 
 
 @pytest.mark.gpu

@@ -1,4 +1,7 @@
-"""How each kernel is launched. Results depend on none of this, beyond rounding."""
+"""How each kernel is launched. Results depend on none of this, beyond rounding.
+
+The values were chosen from register and instruction counts for sm_90, and have not been timed.
+"""
 
 from functools import cache
 from typing import NamedTuple
