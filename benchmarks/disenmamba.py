@@ -1,27 +1,26 @@
 """DisenMamba's kernels beside their peers: python -m benchmarks.disenmamba --device cpu|cuda.
 
 The peer has the same weights. On a CPU it is the plain torch reference, and both use one thread.
-On a GPU it is mamba-ssm with causal-conv1d, at the best of several batch sizes and precisions.
+On a GPU it is mamba-ssm with causal-conv1d, at the best of several batch sizes and precisions,
+if those are installed. A `default` flow here is one masked pass, of the two that scoring takes.
 """
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from benchmarks.timing import Rate, Row, measure, print_table
 from oddflow.models.cuda_graphs import GraphRunner
 from oddflow.models.disenmamba.config import BYTE_VALUES, HIDDEN, DisenMambaConfig
 from oddflow.models.disenmamba.cpu.engine import CpuEngine
 from oddflow.models.disenmamba.network import DisenMamba
 from oddflow.models.presets import PRESETS
 
-REPEATS = 5
 PRECISIONS = (torch.bfloat16, torch.float16, torch.float32)
 # Batch sizes: the engine's, the peer's, and the one that both train on.
 CPU_BATCHES = {"paper": ((8,), (2, 8), 2), "default": ((256,), (32, 256), 32)}
@@ -31,14 +30,6 @@ GPU_BATCHES = {
 }
 
 
-class Rate(NamedTuple):
-    flows_per_second: float
-    setting: str
-
-
-Row = tuple[str, Rate, Rate | None]
-
-
 def random_batch(config: DisenMambaConfig, flows: int, device: str) -> list[Tensor]:
     shape = (flows, config.packets, config.length)
     tokens = torch.randint(BYTE_VALUES, shape, dtype=torch.int16, device=device)
@@ -46,18 +37,6 @@ def random_batch(config: DisenMambaConfig, flows: int, device: str) -> list[Tens
         return [tokens]
     hide = torch.rand(shape, device=device) < 0.5
     return [torch.where(hide, HIDDEN, tokens), torch.where(hide, tokens, -1)]
-
-
-def measure(work: Callable[[], object], flows: int, device: str, setting: str = "") -> Rate:
-    """The median of REPEATS runs, after one to warm up."""
-    seconds = []
-    for _ in range(REPEATS + 1):
-        start = time.perf_counter()
-        work()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return Rate(flows / statistics.median(seconds[1:]), f"batch {flows} {setting}".strip())
 
 
 @torch.no_grad()
@@ -134,10 +113,12 @@ def gpu_rows(preset: str, model: DisenMamba, weights: dict[str, Any]) -> Iterato
     yield "training", training(model.cuda(), train, "cuda"), best_peer(training, train)
 
 
-def describe(rate: Rate) -> str:
-    if rate.setting.startswith("batch 1 "):
-        return f"{1e3 / rate.flows_per_second:.3f} ms ({rate.setting})"
-    return f"{rate.flows_per_second:,.1f} flows/s ({rate.setting})"
+def rows(device: str) -> Iterator[Row]:
+    for preset in ("paper", "default"):
+        model = DisenMamba(PRESETS[preset].disenmamba)
+        weights = {name: x.numpy().copy() for name, x in model.state_dict().items()}
+        for work, *rates in (gpu_rows if device == "cuda" else cpu_rows)(preset, model, weights):
+            yield f"DisenMamba, `{preset}`, {work}", *rates
 
 
 def main() -> None:
@@ -146,21 +127,7 @@ def main() -> None:
     device = parser.parse_args().device
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    hardware = torch.cuda.get_device_name() if device == "cuda" else "one CPU thread"
-    print(f"{hardware}. A `default` flow is one masked pass.\n")
-    print("| Work | oddflow | Peer | Ratio |\n|---|---|---|---|")
-    for preset in ("paper", "default"):
-        model = DisenMamba(PRESETS[preset].disenmamba)
-        weights = {name: x.numpy().copy() for name, x in model.state_dict().items()}
-        for work, ours, peer in (gpu_rows if device == "cuda" else cpu_rows)(
-            preset, model, weights
-        ):
-            beside = (
-                "not installed | "
-                if peer is None
-                else f"{describe(peer)} | {ours.flows_per_second / peer.flows_per_second:.1f}"
-            )
-            print(f"| `{preset}`, {work} | {describe(ours)} | {beside} |", flush=True)
+    print_table(rows(device), device)
 
 
 if __name__ == "__main__":

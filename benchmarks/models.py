@@ -9,14 +9,16 @@ import copy
 import os
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
+import numba
 import numpy as np
 import torch
 from sklearn.neighbors import NearestNeighbors
 from threadpoolctl import threadpool_limits
 
-from benchmarks.disenmamba import Rate, Row, describe, measure
+from benchmarks.timing import Rate, Row, measure, print_table
 from oddflow.captures import CaptureReader
 from oddflow.models import engines
 from oddflow.models.disenmamba.network import DisenMamba
@@ -127,14 +129,14 @@ def main() -> None:
     args = parser.parse_args()
     if args.device == "cpu":
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        numba.config.NUMBA_NUM_THREADS = 1
         torch.set_num_threads(1)
         threadpool_limits(1)
     model = load(args.model, args.device)
     reader = CaptureReader([args.capture], TrafficOptions(snap_bytes=model.card.snap_bytes))
     heads = Sample.draw(reader, 50_000).heads
     rows = [default_rows(model, heads), neighbour_rows(heads), paper_rows(args.device)]
-    for work, ours, peer in (row for group in rows for row in group):
-        print(work, describe(ours), peer and describe(peer), flush=True)
+    print_table(chain(*rows), args.device)
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ from oddflow.models.folder import Networks
 from oddflow.models.freeup.network import FreeUp
 from oddflow.models.neighbours.cuda import CudaNeighbours
 from oddflow.models.neighbours.search import Grids, Neighbours
-from oddflow.models.reference import with_weights
 from oddflow.models.scoring import NetworkScores
+from oddflow.models.torch_networks import with_weights
 
 FIELD_BATCHES = (16, 128, 512, 2048, 4096)
 BYTE_BATCHES = (1, 4, 16, 64, 256, 512)

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oddflow.errors import ModelError
-from oddflow.models.disenmamba.cpu.threads import in_parts, usable_cores
 from oddflow.models.folder import Networks
 from oddflow.models.neighbours.search import Grids, Neighbours
 from oddflow.models.scoring import NetworkScores
+from oddflow.models.threads import in_parts, usable_cores
 
 Scores = NDArray[np.float32]
 NetworksEngine = Callable[[NDArray[Any]], Sequence[Scores]]
@@ -70,8 +70,8 @@ def _networks(networks: Networks, device: str, onnx_on_cuda: bool) -> NetworksEn
     has_onnx = importlib.util.find_spec("onnxruntime") is not None
     if onnx_on_cuda and not (has_onnx and device == "cuda"):
         raise ModelError("ONNX Runtime's CUDA provider needs a GPU and onnxruntime-gpu")
-    if preset.disenmamba.ablation or (device == "cpu" and not has_onnx):
-        from oddflow.models.reference import TorchNetworks
+    if device == "cpu" and not has_onnx:
+        from oddflow.models.torch_networks import TorchNetworks
 
         return TorchNetworks.stored(networks, device)
     if device == "cuda":

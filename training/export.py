@@ -16,7 +16,7 @@ from oddflow.models.encoding import fields, raw
 from oddflow.models.folder import Networks
 from oddflow.models.freeup.network import FreeUp
 from oddflow.models.presets import Preset
-from oddflow.models.reference import TorchNetworks, weights_of, with_weights
+from oddflow.models.torch_networks import TorchNetworks, weights_of, with_weights
 from oddflow.traffic.heads import HEAD_PACKETS
 
 PROBES = 4

@@ -9,12 +9,12 @@ from pathlib import Path
 from benchmarks.detection.data import LabelledSet
 from benchmarks.detection.plan import VARIANTS, Result, Run
 from oddflow.models import folder
-from oddflow.models.disenmamba.cpu.threads import usable_cores
 from oddflow.models.engines import choose_device
 from oddflow.models.freeup.config import SCORE_ABLATIONS
 from oddflow.models.freeup.network import FreeUp
 from oddflow.models.model import load
 from oddflow.models.presets import ABLATIONS, PRESETS
+from oddflow.models.threads import usable_cores
 from oddflow.training.evaluation.alone import raw_scores
 from oddflow.training.evaluation.compare import Panel
 from oddflow.training.outliers import least_like_the_rest

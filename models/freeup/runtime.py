@@ -9,7 +9,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from oddflow.errors import ModelError
-from oddflow.models.disenmamba.cpu.threads import in_parts, usable_cores
+from oddflow.models.threads import in_parts, usable_cores
 
 # Every run on a CPU has this many flows, so that a flow's rounding never depends on its batch.
 CPU_BATCH = 8

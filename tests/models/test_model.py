@@ -12,9 +12,9 @@ from oddflow.models import folder
 from oddflow.models.encoding import fields as f
 from oddflow.models.encoding import grid
 from oddflow.models.model import load
-from oddflow.models.reference import TorchNetworks
 from oddflow.models.results import Thresholds
 from oddflow.models.scoring import HALVES, hide
+from oddflow.models.torch_networks import TorchNetworks
 from tests.models.flows import ODD_HOST, SUSPECT, read
 
 
@@ -53,7 +53,7 @@ def test_a_flows_scores_do_not_depend_on_its_batch_or_the_cache(model):
 
 def test_the_fast_engines_agree_with_torch(model):
     tokens = grid.encode(read(SUSPECT))[::8]
-    expected = TorchNetworks.stored(model.contents.networks, "cpu")(tokens)
+    expected = TorchNetworks.stored(model.contents.networks, "cpu", "reference")(tokens)
     np.testing.assert_allclose(model.engines.networks(tokens), expected, rtol=1e-3, atol=1e-3)
 
 

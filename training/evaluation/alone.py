@@ -13,8 +13,8 @@ from torch import nn
 from oddflow.errors import ModelError
 from oddflow.models.cache import fingerprints
 from oddflow.models.presets import Preset
-from oddflow.models.reference import TOKENS_IN_A_BATCH
 from oddflow.models.scoring import NetworkScores
+from oddflow.models.torch_networks import TOKENS_IN_A_BATCH
 from oddflow.traffic.heads import Heads
 
 NETWORKS = ("disenmamba", "freeup")

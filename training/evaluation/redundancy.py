@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from oddflow.errors import ModelError
 from oddflow.models.disenmamba.network import DisenMamba
 from oddflow.models.folder import Networks
-from oddflow.models.reference import with_weights
 from oddflow.models.scoring import HALVES, hide, leading_bytes
+from oddflow.models.torch_networks import with_weights
 from oddflow.traffic.heads import Heads
 
 Matrix = NDArray[np.float64]

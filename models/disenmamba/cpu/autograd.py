@@ -16,8 +16,8 @@ from oddflow.models.disenmamba.cpu import memory
 from oddflow.models.disenmamba.cpu.memory import Trace
 from oddflow.models.disenmamba.cpu.passes import Classifier, Encoder, checked
 from oddflow.models.disenmamba.cpu.simd import Floats
-from oddflow.models.disenmamba.cpu.threads import in_parts
 from oddflow.models.disenmamba.fold import Blocks, Ends, FeedForwards, Folded
+from oddflow.models.threads import in_parts
 
 
 def encode(

@@ -10,8 +10,8 @@ from oddflow.models.disenmamba.cpu import heads, memory
 from oddflow.models.disenmamba.cpu.memory import Tokens
 from oddflow.models.disenmamba.cpu.passes import Classifier, Encoder, checked
 from oddflow.models.disenmamba.cpu.simd import Floats
-from oddflow.models.disenmamba.cpu.threads import in_parts, usable_cores
 from oddflow.models.disenmamba.fold import fold
+from oddflow.models.threads import in_parts, usable_cores
 
 # Tokens that a thread encodes in one call. This bounds its memory, whatever the batch.
 GROUP_TOKENS = 8192

@@ -1,4 +1,4 @@
-"""The two float32 torch networks, built from stored weights."""
+"""The two networks in float32 torch, built from stored weights."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from oddflow.models.disenmamba.network import DisenMamba
+from oddflow.models.disenmamba.network import Backend, DisenMamba
 from oddflow.models.folder import Arrays, Networks
 from oddflow.models.freeup.network import FreeUp
 from oddflow.models.presets import Preset
 from oddflow.models.scoring import NetworkScores
 
 Network = TypeVar("Network", bound=nn.Module)
-TOKENS_IN_A_BATCH = 1 << 16
+TOKENS_IN_A_BATCH = {"cpu": 1 << 16, "cuda": 1 << 22}
 
 
 def weights_of(network: nn.Module) -> Arrays:
@@ -29,16 +29,16 @@ def with_weights(network: Network, weights: Arrays) -> Network:
 
 
 class TorchNetworks:
-    """Raw scores from the torch networks themselves, which run every ablation on any device."""
+    """Raw scores from the torch networks themselves, on whichever device they are."""
 
     def __init__(self, preset: Preset, disenmamba: DisenMamba, freeup: FreeUp) -> None:
         self._device = disenmamba.position.device
         self._scores = NetworkScores(preset, disenmamba, freeup, self._tensor)
 
     @staticmethod
-    def stored(networks: Networks, device: str) -> TorchNetworks:
+    def stored(networks: Networks, device: str, backend: Backend = "kernels") -> TorchNetworks:
         preset = networks.preset
-        disenmamba = with_weights(DisenMamba(preset.disenmamba), networks.disenmamba)
+        disenmamba = with_weights(DisenMamba(preset.disenmamba, backend), networks.disenmamba)
         freeup = with_weights(FreeUp(preset.freeup), networks.freeup)
         return TorchNetworks(preset, disenmamba.to(device), freeup.to(device))
 
@@ -47,6 +47,8 @@ class TorchNetworks:
 
     @torch.no_grad()
     def __call__(self, tokens: NDArray[Any]) -> tuple[NDArray[np.float32], ...]:
-        batches = self._tensor(tokens).split(TOKENS_IN_A_BATCH // tokens.shape[1])
+        batches = self._tensor(tokens).split(
+            TOKENS_IN_A_BATCH[self._device.type] // tokens.shape[1]
+        )
         columns = zip(*(self._scores(batch) for batch in batches), strict=True)
         return tuple(torch.cat(column).cpu().numpy() for column in columns)

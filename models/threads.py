@@ -9,17 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
+from numba import config
+
 Result = TypeVar("Result")
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may run on, or NUMBA_NUM_THREADS if that is set."""
+    return int(config.NUMBA_NUM_THREADS)
 
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """One for each process, because a forked child inherits a pool without its threads."""
-    return ThreadPoolExecutor(usable_cores(), thread_name_prefix="disenmamba")
+    return ThreadPoolExecutor(usable_cores(), thread_name_prefix="kernel")
 
 
 def in_parts(work: Callable[[slice], Result], count: int, threads: int) -> list[Result]:
