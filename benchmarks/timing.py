@@ -41,7 +41,5 @@ def print_table(rows: Iterable[Row], device: str) -> None:
     print("| Work | oddflow | Peer | Ratio |\n|---|---|---|---|")
     for work, ours, peer in rows:
         ratio = f"{ours.flows_per_second / peer.flows_per_second:.1f}" if peer else ""
-        print(
-            f"| {work} | {describe(ours)} | {describe(peer) if peer else ''} | {ratio} |",
-            flush=True,
-        )
+        theirs = describe(peer) if peer else ""
+        print(f"| {work} | {describe(ours)} | {theirs} | {ratio} |", flush=True)

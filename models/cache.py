@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -40,9 +41,10 @@ def _fingerprints(words: Keys, salts: Keys) -> Keys:
 
 
 class ScoreCache:
-    """A fixed table in which a new key replaces whichever held its slot."""
+    """A fixed table in which a new key replaces whichever held its slot. Threads take turns."""
 
     def __init__(self, columns: int, slots: int = SLOTS) -> None:
+        self._lock = threading.Lock()
         self._keys = np.zeros(slots, np.uint64)
         self._scores = np.zeros((slots, columns), np.float32)
 
@@ -54,16 +56,19 @@ class ScoreCache:
         self, keys: Keys, compute: Callable[[Rows], NDArray[np.float32]]
     ) -> NDArray[np.float32]:
         """Scores for `keys`. `compute` gets the row of each distinct key that is not held."""
-        scores = self._scores[self._slots(keys)]
-        missed = np.flatnonzero(~self.holds(keys))
-        if len(missed):
-            new, first, repeats = np.unique(keys[missed], return_index=True, return_inverse=True)
-            computed = compute(missed[first])
-            scores[missed] = computed[repeats]
-            slots = self._slots(new)
-            self._keys[slots] = new
-            won = self._keys[slots] == new  # two new keys may want one slot
-            self._scores[slots[won]] = computed[won]
+        with self._lock:
+            scores = self._scores[self._slots(keys)]
+            missed = np.flatnonzero(~self.holds(keys))
+            if len(missed):
+                new, first, repeats = np.unique(
+                    keys[missed], return_index=True, return_inverse=True
+                )
+                computed = compute(missed[first])
+                scores[missed] = computed[repeats]
+                slots = self._slots(new)
+                self._keys[slots] = new
+                won = self._keys[slots] == new  # two new keys may want one slot
+                self._scores[slots[won]] = computed[won]
         return scores
 
     def _slots(self, keys: Keys) -> Rows:

@@ -20,6 +20,7 @@ from oddflow.models.threads import in_parts, usable_cores
 Scores = NDArray[np.float32]
 NetworksEngine = Callable[[NDArray[Any]], Sequence[Scores]]
 DEVICES = ("auto", "cpu", "cuda")
+OLDEST_GPU = (8, 0)
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,14 @@ def choose_device(device: str) -> str:
         return "cpu"
     import torch
 
-    if torch.cuda.is_available():
+    if not torch.cuda.is_available():
+        cause = "no GPU answers" if torch.version.cuda else "this PyTorch is a CPU build"
+    elif torch.cuda.get_device_capability() < OLDEST_GPU:
+        cause = "this GPU is too old: the kernels need compute capability 8.0"
+    else:
         return "cuda"
     if device == "auto":
         return "cpu"
-    cause = "no GPU answers" if torch.version.cuda else "this PyTorch is a CPU build"
     raise ModelError(f"CUDA was asked for, but {cause}")
 
 

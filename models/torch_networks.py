@@ -16,7 +16,7 @@ from oddflow.models.presets import Preset
 from oddflow.models.scoring import NetworkScores
 
 Network = TypeVar("Network", bound=nn.Module)
-TOKENS_IN_A_BATCH = {"cpu": 1 << 16, "cuda": 1 << 22}
+TOKENS_IN_A_BATCH = {"cpu": 1 << 16, "cuda": 1 << 25}
 
 
 def weights_of(network: nn.Module) -> Arrays:

@@ -13,6 +13,7 @@ from oddflow.models.freeup.evidence import Evidence
 
 TOKENS = 257  # a byte, or ABSENT
 EVIDENCE_BOTTLENECK = 16
+COMPLEMENT = {"low": "high", "high": "low"}
 
 
 def gaussian_filter(side: int, cutoff: float) -> Tensor:
@@ -69,24 +70,24 @@ class FreeUp(nn.Module):
             pixels = self.planes[tokens.long()].mT
         return pixels.reshape(-1, self.config.channels, self.config.side, self.config.side)
 
-    def band(self, x: Tensor, name: str) -> Tensor:
+    def bands(self, x: Tensor) -> dict[str, Tensor]:
         """Equations 1 to 5. The high-pass filter is one minus the low-pass one."""
-        if name == "full":
-            return x
         low = self.filter @ x @ self.filter.T
-        return low if name == "low" else x - low
+        return {"low": low, "high": x - low, "full": x}
 
     def branches(self, x: Tensor, shown: Tensor | None = None) -> list[Evidence]:
         """Equations 6 and 7, and each band's evidence. The autoencoders read `shown` if given.
 
         The Fourier transform is linear, so the sums are taken in the image.
         """
-        branches = []
+        branches, bands = [], self.bands(x)
+        inputs = bands if shown is None else self.bands(shown)
         for name, autoencoder, head in zip(
             self.config.bands, self.autoencoders, self.heads, strict=True
         ):
-            own = self.band(x, name)
-            rebuilt = autoencoder(own if shown is None else self.band(shown, name)) + (x - own)
+            rebuilt = autoencoder(inputs[name])
+            if name in COMPLEMENT:
+                rebuilt = bands[COMPLEMENT[name]] + rebuilt
             branches.append(Evidence.from_head(rebuilt, head(rebuilt)))
         return branches
 
@@ -105,7 +106,7 @@ class FreeUp(nn.Module):
         error = x - evidence.mean
         loss = error.abs().mean()
         if config.ablation != "no_frequency_loss":
-            spectrum = torch.fft.fft2(self.band(error, band))
+            spectrum = torch.fft.fft2(self.bands(error)[band])
             loss = loss + config.frequency_weight * spectrum.abs().mean()
         loss = loss + config.nll_weight * evidence.nll(x).mean()
         return loss + config.penalty_weight * evidence.penalty(x).mean()
@@ -123,5 +124,7 @@ class FreeUp(nn.Module):
 
     def _score(self, x: Tensor, evidence: Evidence) -> Tensor:
         if self.config.image == "bytes":
-            return evidence.uncertainty().flatten(1).mean(1, keepdim=True)
+            # It is linear in beta, the only part that differs from pixel to pixel.
+            beta = evidence.beta.mean((1, 2, 3), keepdim=True)
+            return evidence._replace(beta=beta).uncertainty().flatten(1)
         return (x - evidence.mean).square().mean(1).sqrt().flatten(1)

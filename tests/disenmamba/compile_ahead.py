@@ -1,7 +1,10 @@
-"""Compile every kernel of both presets for an H100, with no GPU: the interpreter checks no PTX.
+"""Compile every kernel of both presets with no GPU: the interpreter checks no PTX.
 
+Takes a compute capability, such as 90.
 Prints each kernel's name and the bytes of shared memory that it needs.
 """
+
+import sys
 
 import torch
 import triton
@@ -14,7 +17,7 @@ from oddflow.models.presets import PRESETS
 from tests.disenmamba.cases import batch, network, results, state
 
 
-class Hopper:
+class Driver:
     def get_current_device(self):
         return 0
 
@@ -22,7 +25,7 @@ class Hopper:
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
 
 
 def main():
@@ -32,7 +35,7 @@ def main():
         compiled = launch(kernel, *arguments, **options | {"warmup": True})
         print(kernel.__name__, compiled.metadata.shared)
 
-    triton.runtime.driver.set_active(Hopper())
+    triton.runtime.driver.set_active(Driver())
     triton.JITFunction.run = compile_only
     for preset in PRESETS.values():
         config = preset.disenmamba

@@ -28,7 +28,6 @@ from oddflow.models.disenmamba.gpu import autograd as gpu
 from oddflow.models.disenmamba.gpu import engine
 
 ROOT = Path(__file__).parents[2]
-H100_SHARED_BYTES = 227 * 1024
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -43,7 +42,7 @@ TINY = {
 FULL = {
     "paper": (DisenMambaConfig(), 3),
     "masked": (small(**MASKED, packets=17, length=16, width=32, state=8, feed_forward=64), 300),
-    "wide": (small(width=64, length=50, residual=True, feed_forward=128), 5),
+    "residual": (small(width=32, length=50, residual=True, feed_forward=128), 5),
 }
 CASES = [
     pytest.param(*case, id=name, marks=[] if INTERPRETED else on_cuda)
@@ -103,12 +102,13 @@ def test_in_the_interpreter():
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
-def test_both_presets_compile_for_an_h100():
-    command = [sys.executable, "-m", "tests.disenmamba.compile_ahead"]
+@pytest.mark.parametrize(("capability", "shared_kib"), [(90, 227), (89, 99)], ids=["H100", "L4"])
+def test_both_presets_compile_and_fit(capability, shared_kib):
+    command = [sys.executable, "-m", "tests.disenmamba.compile_ahead", str(capability)]
     output = subprocess.check_output(command, cwd=ROOT, text=True)
     launches = [line.split() for line in output.splitlines()]
     assert len({name for name, _ in launches}) == 11
-    assert max(int(shared) for _, shared in launches) <= H100_SHARED_BYTES
+    assert max(int(shared) for _, shared in launches) <= shared_kib * 1024
 
 
 @pytest.mark.gpu

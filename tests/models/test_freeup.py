@@ -45,7 +45,7 @@ def test_bands_equal_gaussian_filters_in_the_frequency_domain():
     model, mask = FreeUp(FreeUpConfig()), gaussian(40, 5)
     for name, passed in (("low", mask), ("high", 1 - mask)):
         expected = np.fft.ifft2(np.fft.fft2(x) * passed).real
-        np.testing.assert_allclose(model.band(torch.tensor(x), name), expected, atol=1e-5)
+        np.testing.assert_allclose(model.bands(torch.tensor(x))[name], expected, atol=1e-5)
 
 
 def test_likelihood_is_a_student_t():
@@ -71,7 +71,7 @@ def test_fusion_of_a_worked_example():
 def test_each_branch_is_completed_with_the_other_band():
     model = network()
     x = model.image(tokens())
-    low, high = model.band(x, "low"), model.band(x, "high")
+    low, high = model.bands(x)["low"], model.bands(x)["high"]
     rebuilt = [branch.mean for branch in model.branches(x)]
     torch.testing.assert_close(rebuilt[0], model.autoencoders[0](low) + high)
     torch.testing.assert_close(rebuilt[1], model.autoencoders[1](high) + low)

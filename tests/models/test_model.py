@@ -8,7 +8,7 @@ import torch
 
 import oddflow
 from oddflow.errors import CaptureError, ModelError
-from oddflow.models import folder
+from oddflow.models import folder, raw_scores
 from oddflow.models.encoding import fields as f
 from oddflow.models.encoding import grid
 from oddflow.models.model import load
@@ -115,3 +115,9 @@ def test_python_callers_hear_of_bad_input(tmp_path):
         detector.score(tmp_path / "text")
     with pytest.warns(UserWarning, match="cut off"):
         assert detector.score(tmp_path / "cut")
+
+
+def test_a_batch_that_goes_through_in_parts_scores_the_same(trained_model, model, monkeypatch):
+    monkeypatch.setitem(raw_scores.PART_FLOWS, "fields", 16)
+    in_parts = load(trained_model, "cpu").raw_scores(read(SUSPECT))
+    np.testing.assert_array_equal(in_parts, model.raw_scores(read(SUSPECT)))

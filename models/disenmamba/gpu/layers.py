@@ -72,7 +72,7 @@ def pack(folded: Folded, config: DisenMambaConfig, dtype: torch.dtype) -> Weight
 def sizes(config: DisenMambaConfig, packets: int, dtype: torch.dtype) -> Sizes:
     columns, piece = (
         2 * config.state + config.step_rank,
-        LOAD_BYTES // _selection_dtype(dtype).itemsize,
+        LOAD_BYTES // _selection_dtype(dtype, config.fixed_decay).itemsize,
     )
     return Sizes(
         packets=packets, length=config.length, tokens=packets * config.length, views=config.views,
@@ -83,8 +83,9 @@ def sizes(config: DisenMambaConfig, packets: int, dtype: torch.dtype) -> Sizes:
     )  # fmt: skip
 
 
-def _selection_dtype(dtype: torch.dtype) -> torch.dtype:
-    return tuning.SELECTION_DTYPE if dtype == torch.float16 else dtype
+def _selection_dtype(dtype: torch.dtype, fixed_decay: bool) -> torch.dtype:
+    """With fixed decay the scan has few exponentials to hide conversions behind: they double it."""
+    return torch.float32 if fixed_decay else dtype
 
 
 def token_arrays(like: Tensor, flows: int, s: Sizes) -> tuple[Tensor, Tensor]:
@@ -166,9 +167,10 @@ def _select(w: Weights, normal: Tensor, s: Sizes, tiling: Tiling) -> tuple[Tenso
     # The scan reads ahead, so both arrays have spare rows past their end.
     rows = len(normal) * s.views * s.tokens
     spare = 1 + max(tuning.SCAN.ahead, tuning.TRAINING_SCAN.ahead)
+    selection_dtype = _selection_dtype(normal.dtype, s.fixed_decay)
     u, selection = (
         normal.new_empty(rows + spare, width, dtype=dt)[:rows].view(-1, s.tokens, width)
-        for width, dt in ((s.inner, normal.dtype), (s.selection, _selection_dtype(normal.dtype)))
+        for width, dt in ((s.inner, normal.dtype), (s.selection, selection_dtype))
     )
     dense.select_kernel[s.views, tiling.programs(normal, s.views)](
         normal, w.convolve, w.taps_bias, w.select, u, selection, tiling.tiles(normal), s.constants,

@@ -1,6 +1,7 @@
 """How each kernel is launched. Results depend on none of this, beyond rounding.
 
-The values were chosen from register and instruction counts for sm_90, and have not been timed.
+Each is the fastest of ten on an H200, at the two presets' sizes, among those that also fit in the
+99 KiB of shared memory that smaller GPUs have.
 """
 
 from functools import cache
@@ -52,20 +53,19 @@ class Rewinding(NamedTuple):
     states: int  # of all its channels together, in one warp
 
 
-SELECT = Tiling(64, 4, 2, 12)
-MIX = Tiling(64, 4, 1, 12)
+SELECT = Tiling(64, 4, 3, 12)
+MIX = Tiling(64, 4, 2, 12)
 SCAN = Scanning(2, 8, 2, None)
 SURPRISE = Tiling(64, 4, 1, 12)
-SURPRISE_CLASSES = 64
-SELECTION_DTYPE = torch.float16
+SURPRISE_CLASSES = 32
 
-TRAINING_SELECT = Tiling(64, 4, 1, 4)
-TRAINING_MIX = Tiling(16, 4, 1, 8)
-TRAINING_SCAN = Scanning(1, 8, 2, None)
+TRAINING_SELECT = Tiling(64, 4, 1, 12)
+TRAINING_MIX = Tiling(64, 4, 1, 4)
+TRAINING_SCAN = Scanning(1, 16, 2, None)
 FEED_FORWARD_BACKWARD = Tiling(16, 4, 2, 2)
-GATE_BACKWARD = Tiling(16, 4, 2, 3)
+GATE_BACKWARD = Tiling(64, 4, 1, 6)
 SCAN_BACKWARD = Rewinding(4, 256)
-SELECT_BACKWARD = Tiling(16, 4, 2, 2)
+SELECT_BACKWARD = Tiling(32, 4, 2, 2)
 INPUT_BACKWARD = Tiling(64, 4, 1, 16)
 
 # The scan cuts sequences into segments until each multiprocessor has this many warps.
