@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 import numpy as np
 
 from oddflow.models.cache import fingerprints
@@ -16,22 +14,22 @@ from oddflow.traffic.records import flow_records
 # A flow is measured against this share of all flows, so a smaller group cannot vouch for itself.
 CROWD_SHARE = 0.02
 MOST_COMPARED = 256
-MOST_FROM_A_SOURCE = 3
+CANDIDATE_CROWDS = 3
+ALIKE = 0.75  # a flow this much nearer to a listed one than to the crowd is of its kind
 
 
 def least_like_the_rest(heads: Heads, neighbours: Neighbours, count: int) -> list[Record]:
-    """Oddest first, each with its `distance`. No one service or source may fill the list."""
+    """Oddest first, each with its `distance`. One flow stands for all that are like it."""
     tokens = grid.encode(heads)
     _, first, repeats = np.unique(fingerprints(tokens), return_index=True, return_inverse=True)
     crowd = max(round(CROWD_SHARE * int(neighbours.counts.sum())), 2)
     nearest = neighbours.nearest(tokens[first], min(crowd, MOST_COMPARED))
     distances = neighbours.mean_distance(*nearest, crowd)[repeats]
-    oddest = np.argsort(-distances, kind="stable")[:crowd]
-    listed: dict[tuple[object, ...], Record] = {}
-    sources: Counter[str] = Counter()
-    for record, distance in zip(flow_records(heads.flows[oddest]), distances[oddest], strict=True):
-        service = (record["proto"], record.get("dest_port"))
-        if service not in listed and sources[record["src_ip"]] < MOST_FROM_A_SOURCE:
-            listed[service] = record | {"distance": round(float(distance), 1)}
-            sources[record["src_ip"]] += 1
-    return list(listed.values())[:count]
+    left = np.argsort(-distances, kind="stable")[: CANDIDATE_CROWDS * crowd]
+    listed: list[int] = []
+    while len(left) and len(listed) < count:
+        listed.append(left[0])
+        apart = Neighbours.fit(heads.take(left[:1])).score(tokens[left])
+        left = left[apart > ALIKE * distances[left]]
+    records = zip(flow_records(heads.flows[listed]), distances[listed].tolist(), strict=True)
+    return [record | {"distance": round(distance, 1)} for record, distance in records]
