@@ -28,6 +28,10 @@ def with_weights(network: Network, weights: Arrays) -> Network:
     return network
 
 
+def in_batches(tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return tokens.split(TOKENS_IN_A_BATCH[tokens.device.type] // tokens.shape[1])
+
+
 class TorchNetworks:
     """Raw scores from the torch networks themselves, on whichever device they are."""
 
@@ -47,8 +51,6 @@ class TorchNetworks:
 
     @torch.no_grad()
     def __call__(self, tokens: NDArray[Any]) -> tuple[NDArray[np.float32], ...]:
-        batches = self._tensor(tokens).split(
-            TOKENS_IN_A_BATCH[self._device.type] // tokens.shape[1]
-        )
+        batches = in_batches(self._tensor(tokens))
         columns = zip(*(self._scores(batch) for batch in batches), strict=True)
         return tuple(torch.cat(column).cpu().numpy() for column in columns)

@@ -92,9 +92,11 @@ def test_an_empty_capture_is_an_empty_result(oddflow, tmp_path):
 @pytest.mark.parametrize("ending", ["closed pipe", "Ctrl-C"])
 def test_scoring_a_pipe_streams_and_ends_quietly(ending):
     capture = capture_from(range(1000, 1004), seconds_apart=200)
-    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    options = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     command = [*ODDFLOW, "score", "-", "--json"]
-    with subprocess.Popen(command, env=environment(), bufsize=0, **pipes) as process:
+    # A shell starts its background jobs with Ctrl-C ignored, and their children inherit that.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, env=environment(), bufsize=0, **options) as process:
         process.stdin.write(capture[:-60])
         assert json.loads(process.stdout.readline())["src_port"] == 1000
         if ending == "Ctrl-C":

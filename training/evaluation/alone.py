@@ -14,7 +14,7 @@ from oddflow.errors import ModelError
 from oddflow.models.cache import fingerprints
 from oddflow.models.presets import Preset
 from oddflow.models.scoring import NetworkScores
-from oddflow.models.torch_networks import TOKENS_IN_A_BATCH
+from oddflow.models.torch_networks import in_batches
 from oddflow.traffic.heads import Heads
 
 NETWORKS = ("disenmamba", "freeup")
@@ -28,7 +28,7 @@ def raw_scores(preset: Preset, name: str, network: nn.Module, heads: Heads) -> N
     score = getattr(NetworkScores(preset, network, network, tensor), name)
     tokens = preset.encode(heads)
     _, first, repeats = np.unique(fingerprints(tokens), return_index=True, return_inverse=True)
-    batches = tensor(tokens[first]).split(TOKENS_IN_A_BATCH // tokens.shape[1])
+    batches = in_batches(tensor(tokens[first]))
     scores: NDArray[Any] = torch.cat([score(batch) for batch in batches]).cpu().numpy()[repeats]
     if not np.isfinite(scores).all():
         raise ModelError(f"{name} gives scores that are not finite: try another seed")

@@ -18,7 +18,7 @@ def encode(config: DisenMambaConfig, folded: Folded, embedded: Tensor) -> tuple[
     """The last layer's [flows, tokens, width], and gated outputs summed: [flows, blocks, inner]."""
     weights = layers.pack(folded, config, torch.float32)
     back = folded.fuse_backward.detach().contiguous().view_as(weights.fuse)
-    sizes = layers.sizes(config, embedded.shape[1], torch.float32)
+    sizes = layers.sizes(config, embedded.shape[1])
     with torch.cuda.device_of(embedded):
         h, sums = _Encode.apply(sizes, back, embedded.flatten(1, 2).contiguous(), *weights)  # type: ignore[no-untyped-call]
     return h, sums

@@ -75,7 +75,7 @@ class GpuEngine:
 
     def _encode(self, tokens: Tensor) -> Iterator[tuple[slice, Tensor, Sizes]]:
         """Each part of the batch, with the last layer's output for it."""
-        s = layers.sizes(self.config, tokens.shape[1], torch.float16)
+        s = layers.sizes(self.config, tokens.shape[1])
         values = len(tokens) * s.views * s.tokens * s.inner
         parts = min(len(tokens), math.ceil(values / PART_VALUES))
         for i in range(parts):

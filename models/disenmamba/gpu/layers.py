@@ -16,6 +16,8 @@ from oddflow.models.disenmamba.gpu.tuning import Scanning, Tiling
 
 WARP = 32
 LOAD_BYTES = 16
+# Every thread of the scan reads B and C. Converting them from halves would double a small scan.
+SELECTION_DTYPE = torch.float32
 # Shared memory that mix_kernel may fill with the views' weights, to load them only once.
 RESIDENT_BYTES = 32 * 1024
 
@@ -69,11 +71,8 @@ def pack(folded: Folded, config: DisenMambaConfig, dtype: torch.dtype) -> Weight
     return Weights(*(weight.contiguous() for weight in (*by_view, *rest)))
 
 
-def sizes(config: DisenMambaConfig, packets: int, dtype: torch.dtype) -> Sizes:
-    columns, piece = (
-        2 * config.state + config.step_rank,
-        LOAD_BYTES // _selection_dtype(dtype, config.fixed_decay).itemsize,
-    )
+def sizes(config: DisenMambaConfig, packets: int) -> Sizes:
+    columns, piece = 2 * config.state + config.step_rank, LOAD_BYTES // SELECTION_DTYPE.itemsize
     return Sizes(
         packets=packets, length=config.length, tokens=packets * config.length, views=config.views,
         width=config.width, inner=config.inner, conv=config.conv, state=config.state,
@@ -81,11 +80,6 @@ def sizes(config: DisenMambaConfig, packets: int, dtype: torch.dtype) -> Sizes:
         selection_block=triton.next_power_of_2(columns), feed_forward=config.feed_forward,
         residual=config.residual, fixed_decay=config.fixed_decay,
     )  # fmt: skip
-
-
-def _selection_dtype(dtype: torch.dtype, fixed_decay: bool) -> torch.dtype:
-    """With fixed decay the scan has few exponentials to hide conversions behind: they double it."""
-    return torch.float32 if fixed_decay else dtype
 
 
 def token_arrays(like: Tensor, flows: int, s: Sizes) -> tuple[Tensor, Tensor]:
@@ -167,10 +161,9 @@ def _select(w: Weights, normal: Tensor, s: Sizes, tiling: Tiling) -> tuple[Tenso
     # The scan reads ahead, so both arrays have spare rows past their end.
     rows = len(normal) * s.views * s.tokens
     spare = 1 + max(tuning.SCAN.ahead, tuning.TRAINING_SCAN.ahead)
-    selection_dtype = _selection_dtype(normal.dtype, s.fixed_decay)
     u, selection = (
         normal.new_empty(rows + spare, width, dtype=dt)[:rows].view(-1, s.tokens, width)
-        for width, dt in ((s.inner, normal.dtype), (s.selection, selection_dtype))
+        for width, dt in ((s.inner, normal.dtype), (s.selection, SELECTION_DTYPE))
     )
     dense.select_kernel[s.views, tiling.programs(normal, s.views)](
         normal, w.convolve, w.taps_bias, w.select, u, selection, tiling.tiles(normal), s.constants,

@@ -1,7 +1,7 @@
 """How each kernel is launched. Results depend on none of this, beyond rounding.
 
-Each is the fastest of ten on an H200, at the two presets' sizes, among those that also fit in the
-99 KiB of shared memory that smaller GPUs have.
+They come from a sweep of ten for each kernel on an H200, at the two presets' sizes. They also fit
+in the 99 KiB of shared memory that smaller GPUs have.
 """
 
 from functools import cache
@@ -55,7 +55,7 @@ class Rewinding(NamedTuple):
 
 SELECT = Tiling(64, 4, 3, 12)
 MIX = Tiling(64, 4, 2, 12)
-SCAN = Scanning(2, 8, 2, None)
+SCAN = Scanning(1, 8, 2, None)
 SURPRISE = Tiling(64, 4, 1, 12)
 SURPRISE_CLASSES = 32
 
