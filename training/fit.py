@@ -15,7 +15,6 @@ from torch import nn
 
 from oddflow.errors import ModelError
 from oddflow.models.cache import fingerprints
-from oddflow.models.disenmamba.network import DisenMamba
 from oddflow.training.checkpoint import Checkpoint, Tensors
 from oddflow.training.objectives import Objective, Tokens
 from oddflow.training.recipes import Recipe
@@ -75,7 +74,7 @@ class Fit:
             self._restore(checkpoint)
         progress, saved = self._progress, time.monotonic()
         while not self._finished():
-            with _own_threads_only(self.network):
+            with _torch_threads(self._recipe.torch_threads):
                 self._step()
                 if progress.step % self._check_every == 0 or progress.step == self.steps:
                     self._check()
@@ -149,11 +148,9 @@ class Fit:
 
 
 @contextmanager
-def _own_threads_only(network: nn.Module) -> Iterator[None]:
-    """DisenMamba's kernels have their own threads, and torch's idle ones would spin beside them."""
+def _torch_threads(count: int | None) -> Iterator[None]:
     threads = torch.get_num_threads()
-    if isinstance(network, DisenMamba):
-        torch.set_num_threads(1)
+    torch.set_num_threads(count or threads)
     try:
         yield
     finally:

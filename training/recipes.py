@@ -17,6 +17,9 @@ class Recipe:
     # With bounds on the steps, an epoch counts each distinct head once, the learning rate rises
     # and falls, and gradients are clipped. Without, it is plain Adam, as in the papers.
     step_bounds: tuple[int, int] | None = None
+    # torch's threads spin while they wait. Beside DisenMamba's own threads, or any other busy
+    # process, that makes a step of many small operations tens of times slower. None uses them all.
+    torch_threads: int | None = 1
 
     def steps(self, rows: int, effort: float) -> int:
         steps = self.epochs * math.ceil(rows / self.batch)
@@ -42,6 +45,6 @@ RECIPES = {
     },
     "paper": {
         "disenmamba": Recipe(1e-4, batch=128, epochs=50, patience=5),
-        "freeup": Recipe(1e-3, batch=128, epochs=60, patience=5),
+        "freeup": Recipe(1e-3, batch=128, epochs=60, patience=5, torch_threads=None),
     },
 }
