@@ -29,7 +29,7 @@ def with_weights(network: Network, weights: Arrays) -> Network:
 
 
 def in_batches(tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return tokens.split(TOKENS_IN_A_BATCH[tokens.device.type] // tokens.shape[1])
+    return tuple(tokens.split(TOKENS_IN_A_BATCH[tokens.device.type] // tokens.shape[1]))
 
 
 class TorchNetworks:
