@@ -23,6 +23,12 @@ def fingerprints(tokens: NDArray[Any]) -> Keys:
     return keys
 
 
+def distinct_rows(tokens: NDArray[Any]) -> tuple[Rows, Rows]:
+    """The first of each distinct row, in no fixed order, and each row's place among those."""
+    _, first, repeats = np.unique(fingerprints(tokens), return_index=True, return_inverse=True)
+    return first, repeats
+
+
 _SALTS = np.random.default_rng(secrets.randbits(128)).integers(0, 2**64, 2048, np.uint64)
 
 

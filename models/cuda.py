@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from oddflow.models.calibration import Scores
 from oddflow.models.cuda_graphs import GraphRunner
 from oddflow.models.disenmamba.gpu.engine import GpuEngine
-from oddflow.models.engines import NetworksEngine, Scores
+from oddflow.models.engines import NetworksEngine
 from oddflow.models.folder import Networks
 from oddflow.models.freeup.network import FreeUp
 from oddflow.models.neighbours.cuda import CudaNeighbours

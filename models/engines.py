@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oddflow.errors import ModelError
+from oddflow.models.calibration import Scores
 from oddflow.models.folder import Networks
 from oddflow.models.neighbours.search import Grids, Neighbours
 from oddflow.models.scoring import NetworkScores
 from oddflow.models.threads import in_parts, usable_cores
 
-Scores = NDArray[np.float32]
 NetworksEngine = Callable[[NDArray[Any]], Sequence[Scores]]
 DEVICES = ("auto", "cpu", "cuda")
 OLDEST_GPU = (8, 0)

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oddflow.models.cache import Keys, ScoreCache, fingerprints
-from oddflow.models.engines import Engines, Scores
+from oddflow.models.calibration import Scores
+from oddflow.models.engines import Engines
 from oddflow.models.presets import Preset
 from oddflow.models.results import DETECTORS
 from oddflow.traffic.heads import Heads

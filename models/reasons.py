@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from oddflow.models.cache import fingerprints
+from oddflow.models.cache import distinct_rows
 from oddflow.models.encoding import fields as f
 from oddflow.models.encoding import grid
 from oddflow.models.encoding.sheet import MISSING, PACKET, START, VALUE, Sheet
@@ -102,7 +102,7 @@ class Explainer:
         for start in range(0, len(heads), FLOWS_AT_ONCE):
             sheets = grid.measure(heads.slice(start, start + FLOWS_AT_ONCE))
             tokens = grid.tokens_of(sheets[..., VALUE])
-            _, first, repeats = np.unique(fingerprints(tokens), True, True)
+            first, repeats = distinct_rows(tokens)
             oddness, usual = self.oddness(tokens[first])
             chosen, usual_values = _oddest(oddness), self._neighbours.values[usual]
             for sheet, row in zip(sheets, repeats.tolist(), strict=True):

@@ -8,7 +8,7 @@ import numpy as np
 
 from oddflow.errors import ModelError
 from oddflow.models import engines
-from oddflow.models.cache import fingerprints
+from oddflow.models.cache import distinct_rows
 from oddflow.models.calibration import Calibration, Scores, Tail
 from oddflow.models.encoding.fields import ABSENT, FIRST_OF_ITS_KIND, REACH
 from oddflow.models.folder import Networks
@@ -51,7 +51,7 @@ def calibrate(
 
 
 def _raw_scores(built: engines.Engines, tokens: Tokens) -> Scores:
-    _, first, repeats = np.unique(fingerprints(tokens), return_index=True, return_inverse=True)
+    first, repeats = distinct_rows(tokens)
     distinct = tokens[first]
     near = built.neighbours(distinct) if built.neighbours else np.full(len(first), np.nan)
     raw: Scores = np.stack([*built.networks(distinct), near], axis=1, dtype=np.float32)[repeats]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from oddflow.errors import ModelError
-from oddflow.models.cache import fingerprints
+from oddflow.models.cache import distinct_rows
 from oddflow.training.checkpoint import Checkpoint, Tensors
 from oddflow.training.objectives import Objective, Tokens
 from oddflow.training.recipes import Recipe
@@ -159,7 +159,7 @@ def _torch_threads(count: int | None) -> Iterator[None]:
 
 def _distinct(tokens: Tokens) -> tuple[Tokens, NDArray[np.float64]]:
     """Each distinct head and its chance to be drawn: a busy service must not drown the rest."""
-    _, first, counts = np.unique(fingerprints(tokens), return_index=True, return_counts=True)
+    first, repeats = distinct_rows(tokens)
     order = np.argsort(first)  # fingerprints are salted, so their own order is not repeatable
-    weights = np.sqrt(counts[order])
+    weights = np.sqrt(np.bincount(repeats)[order])
     return tokens[first[order]], weights / weights.sum()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from oddflow.models.cache import fingerprints
+from oddflow.models.cache import distinct_rows
 from oddflow.models.encoding import grid
 from oddflow.models.neighbours.search import Neighbours
 from oddflow.output import Record
@@ -21,7 +21,7 @@ ALIKE = 0.75  # a flow this much nearer to a listed one than to the crowd is of 
 def least_like_the_rest(heads: Heads, neighbours: Neighbours, count: int) -> list[Record]:
     """Oddest first, each with its `distance`. One flow stands for all that are like it."""
     tokens = grid.encode(heads)
-    _, first, repeats = np.unique(fingerprints(tokens), return_index=True, return_inverse=True)
+    first, repeats = distinct_rows(tokens)
     crowd = max(round(CROWD_SHARE * int(neighbours.counts.sum())), 2)
     nearest = neighbours.nearest(tokens[first], min(crowd, MOST_COMPARED))
     distances = neighbours.mean_distance(*nearest, crowd)[repeats]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from oddflow.errors import ModelError
-from oddflow.models.cache import fingerprints
+from oddflow.models.cache import distinct_rows
 from oddflow.models.presets import Preset
 from oddflow.models.scoring import NetworkScores
 from oddflow.models.torch_networks import in_batches
@@ -27,7 +27,7 @@ def raw_scores(preset: Preset, name: str, network: nn.Module, heads: Heads) -> N
     # Only the half of NetworkScores that belongs to this network is called.
     score = getattr(NetworkScores(preset, network, network, tensor), name)
     tokens = preset.encode(heads)
-    _, first, repeats = np.unique(fingerprints(tokens), return_index=True, return_inverse=True)
+    first, repeats = distinct_rows(tokens)
     batches = in_batches(tensor(tokens[first]))
     scores: NDArray[Any] = torch.cat([score(batch) for batch in batches]).cpu().numpy()[repeats]
     if not np.isfinite(scores).all():
