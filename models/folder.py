@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from safetensors import numpy as safetensors
 
 from oddflow.errors import ModelError
+from oddflow.files import replace_file
 from oddflow.models.calibration import Calibration, Tail
 from oddflow.models.card import ModelCard
 from oddflow.models.disenmamba.config import DisenMambaConfig
@@ -47,6 +48,7 @@ class Contents:
     calibration: Calibration
     neighbours: Neighbours | None  # None in the starter weights, which know no network
     trained_on: dict[str, Any]
+    habits: Arrays | None = None  # of each host; None in the starter weights too
 
 
 def write(folder: Path, contents: Contents) -> None:
@@ -59,6 +61,8 @@ def write(folder: Path, contents: Contents) -> None:
     }
     if neighbours is not None:
         files["neighbours.safetensors"] = safetensors.save(asdict(neighbours))
+    if contents.habits is not None:
+        files["habits.safetensors"] = safetensors.save(contents.habits)
     checksums = {role: hashlib.sha256(data).hexdigest() for role, data in files.items()}
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -86,15 +90,6 @@ def prepare(folder: Path) -> set[str]:
     return {_file_name(*file) for file in _read_manifest(folder)["sha256"].items()}
 
 
-def replace_file(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
 def read(folder: Path) -> tuple[ModelCard, Contents]:
     manifest = _read_manifest(folder)
     files = {role: _read_file(folder, role, sha) for role, sha in manifest["sha256"].items()}
@@ -105,7 +100,7 @@ def read(folder: Path) -> tuple[ModelCard, Contents]:
         DisenMambaConfig(**sizes["disenmamba"]),
         FreeUpConfig(**sizes["freeup"]),
     )
-    stored = files.get("neighbours.safetensors")
+    stored, habits = files.get("neighbours.safetensors"), files.get("habits.safetensors")
     contents = Contents(
         Networks(
             preset,
@@ -121,6 +116,7 @@ def read(folder: Path) -> tuple[ModelCard, Contents]:
         ),
         Neighbours(**safetensors.load(stored)) if stored else None,
         manifest["trained_on"],
+        safetensors.load(habits) if habits else None,
     )
     return describe(contents, manifest["id"]), contents
 

@@ -17,7 +17,8 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from oddflow.errors import OddflowError
 from oddflow.models.results import DETECTORS, UNJUDGED, Results
-from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, Heads
+from oddflow.service.findings import Findings, Origin
+from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, REVISED, Heads
 
 VERSION = 1
 # Changes with the arrays' layout, even if nobody remembers to raise the version.
@@ -38,6 +39,7 @@ class BatchHeader(BaseModel):
     snap_bytes: NonNegativeInt  # how much of each packet the producer kept
     sent_at: float = Field(allow_inf_nan=False)  # Unix time
     false_alarm_rate: float | None = Field(default=None, gt=0, lt=1)  # a request's own
+    origin: Origin
 
 
 class ReplyHeader(BaseModel):
@@ -46,6 +48,14 @@ class ReplyHeader(BaseModel):
     error: str = ""  # why the batch was set aside
     flows: NonNegativeInt = 0
     reasons: dict[NonNegativeInt, list[dict[str, Any]]] = {}
+
+
+class FindingsHeader(BaseModel):
+    origin: Origin
+    false_alarm_rate: float | None = Field(gt=0, lt=1)
+    results_bytes: NonNegativeInt
+    heads: NonNegativeInt
+    data_bytes: NonNegativeInt
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,11 @@ class Reply:
 
 
 def encode_batch(
-    heads: Heads, snap_bytes: int, sent_at: float, false_alarm_rate: float | None = None
+    heads: Heads,
+    snap_bytes: int,
+    sent_at: float,
+    false_alarm_rate: float | None = None,
+    origin: Origin = Origin.UPLOAD,
 ) -> bytes:
     header = BatchHeader(
         flows=len(heads),
@@ -69,6 +83,7 @@ def encode_batch(
         snap_bytes=snap_bytes,
         sent_at=sent_at,
         false_alarm_rate=false_alarm_rate,
+        origin=origin,
     )
     return _pack(header, [heads.flows, heads.packets, heads.data])
 
@@ -111,6 +126,37 @@ def decode_reply(body: bytes) -> Reply:
     return Reply(header, Results(flows, score, scores, anomalous, reasons))
 
 
+def encode_findings(findings: Findings) -> bytes:
+    results, heads = (
+        encode_results(findings.ticket, findings.model, findings.results),
+        findings.heads,
+    )
+    header = FindingsHeader(
+        origin=findings.origin,
+        false_alarm_rate=findings.false_alarm_rate,
+        results_bytes=len(results),
+        heads=len(heads),
+        data_bytes=len(heads.data),
+    )
+    rows = findings.rows.astype("<u4")
+    return _pack(header, [np.frombuffer(results, np.uint8), rows, heads.packets, heads.data])
+
+
+def decode_findings(body: bytes) -> Findings:
+    header, rest = _open(body, FindingsHeader)
+    reply, count = decode_reply(bytes(rest[: header.results_bytes])), header.heads
+    rows, packets, data = _arrays(
+        rest[header.results_bytes :],
+        [("<u4", count), (PACKET, count * HEAD_PACKETS), (np.uint8, header.data_bytes)],
+    )
+    rows, results = rows.astype(np.intp), reply.results
+    _require((np.diff(rows, append=len(results)) > 0).all(), "packets for a flow that it lacks")
+    heads = Heads(results.flows.take(rows), packets.reshape(count, HEAD_PACKETS), data)
+    _check_packets(heads)
+    ticket, model = reply.header.ticket, reply.header.model
+    return Findings(ticket, model, header.origin, header.false_alarm_rate, results, rows, heads)
+
+
 def _pack(header: BaseModel, arrays: Sequence[NDArray[Any]]) -> bytes:
     text = header.model_dump_json().encode()
     buffers = [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays]
@@ -141,6 +187,7 @@ def _check_flows(flows: NDArray[np.void]) -> None:
     version, count = flows["ip_version"], flows["packets"]
     _require(((version == 4) | (version == 6)).all(), "an unknown IP version")
     _require(((count >= 1) & (count <= HEAD_PACKETS)).all(), "a flow with a wrong packet count")
+    _require((flows["stage"] <= REVISED).all(), "an unknown stage")
 
 
 def _check_packets(heads: Heads) -> None:

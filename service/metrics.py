@@ -43,42 +43,38 @@ class Metrics:
         self._scores = _ScoreHistogram()
         self.registry.register(self._scores)
 
-        self.packets = self._counter("packets", "Packets read.")
-        self.skipped = self._counter("packets_skipped", "Packets that joined no flow.", "reason")
-        self.flows = self._counter("flows", "Flows assembled.")
-        self.early = self._counter("heads_early", "Heads sent early, as their pool was full.")
-        self.evicted = self._counter("flows_evicted", "Open flows dropped from a full table.")
-        self.results = self._counter("results", "Results received from workers.")
-        self.resent = self._counter("batches_resent", "Batches that the bus had lost.")
+        self.packets = self.counter("packets", "Packets read.")
+        self.skipped = self.counter("packets_skipped", "Packets that joined no flow.", "reason")
+        self.flows = self.counter("flows", "Flows assembled.")
+        self.early = self.counter("heads_early", "Heads sent early, as their pool was full.")
+        self.evicted = self.counter("flows_evicted", "Open flows dropped from a full table.")
+        self.results = self.counter("results", "Results received from workers.")
+        self.resent = self.counter("batches_resent", "Batches that the bus had lost.")
 
-        self.scored = self._counter("flows_scored", "Flows scored.")
-        self.degraded = self._counter(
+        self.scored = self.counter("flows_scored", "Flows scored.")
+        self.degraded = self.counter(
             "flows_without_networks", "Tap flows that only the neighbour detector had time for."
         )
-        self.anomalies = self._counter(
+        self.anomalies = self.counter(
             "anomalies", "Anomalous flows, by the detector that scored highest.",
             "detector", "protocol",
         )  # fmt: skip
-        self.reclaimed = self._counter("batches_reclaimed", "Batches taken up for another try.")
-        self.set_aside = self._counter("batches_set_aside", "Batches given up on.", "reason")
-        self.lag = self._histogram(
+        self.reclaimed = self.counter("batches_reclaimed", "Batches taken up for another try.")
+        self.set_aside = self.counter("batches_set_aside", "Batches given up on.", "reason")
+        self.lag = self.histogram(
             "queue_lag_seconds", "From sending a batch to a worker taking it.", SECONDS, "queue"
         )
-        self.batch_flows = self._histogram(
+        self.batch_flows = self.histogram(
             "batch_flows", "Flows in one call of the model.", BATCH_FLOWS
         )
-        self.batch_seconds = self._histogram("batch_seconds", "One call of the model.", SECONDS)
-        self.model = Gauge(
-            "oddflow_model_info", "The model in use.", ["model", "preset", "device"],
-            registry=self.registry,
-        )  # fmt: skip
+        self.batch_seconds = self.histogram("batch_seconds", "One call of the model.", SECONDS)
+        self.model = self.gauge("model_info", "The model in use.", "model", "preset", "device")
 
-        self.requests = self._histogram(
+        self.requests = self.histogram(
             "score_request_seconds", "POST /score, up to its reply.", SECONDS, "status"
         )
-        self.streams = Gauge("oddflow_streams_open", "Chunk streams.", registry=self.registry)
-        self.streams_flushed = self._counter("streams_flushed", "Streams flushed to alerts.")
-        self.alerts = self._counter("alerts", "Alerts written to eve.json.")
+        self.streams = self.gauge("streams_open", "Chunk streams.")
+        self.streams_flushed = self.counter("streams_flushed", "Streams flushed to alerts.")
 
     def count_scored(self, results: Results) -> None:
         self.scored.inc(len(results))
@@ -90,10 +86,13 @@ class Metrics:
         for (leader, proto), count in pairs.items():
             self.anomalies.labels(DETECTORS[leader], PROTOCOLS.get(proto, "other")).inc(count)
 
-    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+    def counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(f"oddflow_{name}_total", text, labels, registry=self.registry)
 
-    def _histogram(
+    def gauge(self, name: str, text: str, *labels: str) -> Gauge:
+        return Gauge(f"oddflow_{name}", text, labels, registry=self.registry)
+
+    def histogram(
         self, name: str, text: str, buckets: tuple[float, ...], *labels: str
     ) -> Histogram:
         return Histogram(f"oddflow_{name}", text, labels, buckets=buckets, registry=self.registry)

@@ -19,6 +19,7 @@ from oddflow.service.bus import (
     Queue,
     UnavailableError,
 )
+from oddflow.service.findings import Origin
 from oddflow.service.fleet import Fleet
 from oddflow.service.loops import RETRY_SECONDS, Trouble
 from oddflow.service.metrics import Metrics
@@ -73,6 +74,7 @@ class Pipeline:
         snap_bytes: int,
         patience: float,
         false_alarm_rate: float | None = None,
+        origin: Origin = Origin.UPLOAD,
     ) -> None:
         self._bus = bus
         self._metrics = metrics
@@ -81,6 +83,7 @@ class Pipeline:
         self._snap_bytes = snap_bytes
         self._patience = patience
         self._rate = false_alarm_rate
+        self._origin = origin
         self._inbox = uuid4().hex
         self._tickets = count()
         self._sent: dict[str, _Sent] = {}  # by ticket, oldest first
@@ -191,7 +194,7 @@ class Pipeline:
         batch = self._backlog.take(min(self._batch_flows, fitting))
         number = next(self._tickets)
         small = self._lane is Queue.UPLOAD and number == 0 and len(batch) <= QUICK_FLOWS
-        body = messages.encode_batch(batch, self._snap_bytes, time.time(), self._rate)
+        body = messages.encode_batch(batch, self._snap_bytes, time.time(), self._rate, self._origin)
         message = Message(f"{self._inbox}-{number}", self._inbox, body)
         self._sent[message.ticket] = _Sent(message, Queue.QUICK if small else self._lane)
 

@@ -5,14 +5,19 @@ from __future__ import annotations
 import os
 import stat
 import tempfile
+from itertools import count
 from pathlib import Path
+from uuid import uuid4
 
+from filelock import BaseFileLock, FileLock, Timeout
 from platformdirs import user_state_path
+
+from oddflow.files import replace_file
 
 
 def open_state(folder: Path | None) -> Path:
     """Make the folder if it is missing. It says who talked to whom, so it is private."""
-    folder = folder or user_state_path("oddflow")
+    folder = folder or _free_default()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.stat()
     # A shared folder, such as /tmp or a volume that belongs to another user, is not ours to close.
@@ -22,14 +27,31 @@ def open_state(folder: Path | None) -> Path:
     return folder
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    """A crash leaves the old content or the new."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+def try_lock(folder: Path) -> BaseFileLock | None:
+    """Only one process keeps its alerts and learning in a folder. None if another does."""
+    lock = FileLock(folder / "lock", thread_local=False)
     try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        return None
+    return lock
+
+
+def identity(folder: Path) -> str:
+    """Tells this folder from all others, so that a restart is not taken for a second gateway."""
+    path = folder / "identity"
+    if not path.exists():
+        replace_file(path, uuid4().hex.encode())
+    return path.read_text()
+
+
+def _free_default() -> Path:
+    """A second service of the same user has a folder of its own."""
+    for number in count(1):
+        folder = user_state_path("oddflow" if number == 1 else f"oddflow-{number}")
+        if not folder.exists():
+            break
+        if lock := try_lock(folder):
+            lock.release()
+            break
+    return folder

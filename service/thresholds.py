@@ -13,9 +13,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
+from oddflow.files import replace_file
 from oddflow.models.results import Thresholds
 from oddflow.service.bus import Bus
-from oddflow.service.state import replace_file
 from oddflow.settings import SettingsError
 
 SETTING = "thresholds"

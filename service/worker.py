@@ -17,6 +17,7 @@ from oddflow.models.results import Results, Thresholds
 from oddflow.rows import concat_results, take_results
 from oddflow.service import messages
 from oddflow.service.bus import ALERTING_LANES, LANES, Bus, Delivery, Queue, UnavailableError
+from oddflow.service.findings import Findings, rows_with_packets, sampled_share
 from oddflow.service.fleet import WorkerStatus
 from oddflow.service.loops import RETRY_SECONDS, Trouble, log, repeating
 from oddflow.service.metrics import Metrics
@@ -25,7 +26,7 @@ from oddflow.service.thresholds import Override, newest_override
 from oddflow.traffic.heads import Heads
 
 if TYPE_CHECKING:
-    from oddflow.models.model import Model
+    from oddflow.service.learning.supply import ModelSupply
 
 # A batch is set aside after failing, or outliving its worker, this many times.
 ATTEMPTS = 3
@@ -47,11 +48,13 @@ class _Work:
 
 
 class ScoringWorker:
-    """`model` must be warm: the worker reports ready as soon as it runs."""
+    """It reports ready as soon as it runs."""
 
-    def __init__(self, bus: Bus, model: Model, false_alarm_rate: float, metrics: Metrics) -> None:
+    def __init__(
+        self, bus: Bus, supply: ModelSupply, false_alarm_rate: float, metrics: Metrics
+    ) -> None:
         self._bus = bus
-        self._model = model
+        self._model = model = supply.model
         self._rate = false_alarm_rate
         self._metrics = metrics
         self._name = uuid4().hex[:12]
@@ -162,18 +165,16 @@ class ScoringWorker:
             group = [work for work in gathered if work.batch.header.false_alarm_rate == rate]
             usual = self._override.apply(self._model.card.id, self._rate)
             heads = [work.batch.heads for work in group]
-            results = self._judge(
-                heads[0] if len(heads) == 1 else Heads.concat(heads),
-                Thresholds(rate) if rate else usual,
-                group[0].delivery,
-            )
+            thresholds = Thresholds(rate) if rate else usual
+            joined = heads[0] if len(heads) == 1 else Heads.concat(heads)
+            results = self._judge(joined, thresholds, group[0].delivery)
             start = 0
             for work in group:
                 stop = start + len(work.batch.heads)
                 if results is None:
                     self._release(work.delivery)
                 else:
-                    self._finish(work.delivery, take_results(results, np.arange(start, stop)))
+                    self._finish(work, take_results(results, np.arange(start, stop)), thresholds)
                 start = stop
 
     def _judge(self, heads: Heads, thresholds: Thresholds, first: Delivery) -> Results | None:
@@ -206,14 +207,17 @@ class ScoringWorker:
         self._metrics.batch_seconds.observe(seconds)
         return results
 
-    def _finish(self, delivery: Delivery, results: Results) -> None:
+    def _finish(self, work: _Work, results: Results, thresholds: Thresholds) -> None:
+        delivery, origin = work.delivery, work.batch.header.origin
         ticket, model = delivery.message.ticket, self._model.card.id
-        findings = None
-        odd = np.flatnonzero(results.anomalous == 1)
-        if delivery.queue in ALERTING_LANES and len(odd):
-            body = messages.encode_results(ticket, model, take_results(results, odd))
-            findings = Queue.FINDINGS, body
-        if self._bus.finish(delivery, messages.encode_results(ticket, model, results), findings):
+        forward = None
+        if delivery.queue in ALERTING_LANES:
+            rate = None if thresholds.raw else thresholds.false_alarm_rate
+            rows = rows_with_packets(results, sampled_share(self._bus, origin))
+            heads = work.batch.heads.take(rows)
+            findings = Findings(ticket, model, origin, rate, results, rows, heads)
+            forward = Queue.FINDINGS, messages.encode_findings(findings)
+        if self._bus.finish(delivery, messages.encode_results(ticket, model, results), forward):
             self._metrics.count_scored(results)
         del self._held[delivery.queue, delivery.entry]
 

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors import torch as safetensors
 from torch import Tensor
 
-from oddflow.models.folder import replace_file
+from oddflow.files import replace_file
 
 Tensors = dict[str, Tensor]
 

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from oddflow.models.folder import Arrays
 from oddflow.traffic.heads import Heads
 from oddflow.training import holdout
 
@@ -17,6 +18,7 @@ class Sample:
     heads: Heads  # in order of time
     flows_seen: int
     learned_before: Sequence[holdout.Span] = ()  # by the networks that are to be calibrated
+    habits: Arrays | None = None  # learned from every flow seen, and not from the sample
 
     @staticmethod
     def draw(batches: Iterable[Heads], limit: int, seed: int = 0) -> Sample:

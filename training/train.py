@@ -74,7 +74,7 @@ class Trainer:
             trained_on[name] = fit.run(checkpoint, partial(watcher.progress, name))
         networks = export(self._preset, self.disenmamba, self.freeup)
         fitted = calibrate(networks, self._sample, self._device, self._seed, with_neighbours)
-        folder.write(out, folder.Contents(networks, *fitted, trained_on))
+        folder.write(out, folder.Contents(networks, *fitted, trained_on, self._sample.habits))
         checkpoint.remove()
 
     def _say_if_long(self, watcher: Watcher) -> None:

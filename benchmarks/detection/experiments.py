@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.detection.data import LabelledSet
 from benchmarks.detection.plan import VARIANTS, Result, Run
+from oddflow.files import replace_file
 from oddflow.models import folder
 from oddflow.models.engines import choose_device
 from oddflow.models.freeup.config import SCORE_ABLATIONS
@@ -32,7 +33,7 @@ def make(run: Run, data: Path, work: Path, device: str) -> None:
         result = _whole_model(run, labelled, run.model_in(work), device)
     path = run.result_in(work)
     path.parent.mkdir(parents=True, exist_ok=True)
-    folder.replace_file(path, json.dumps(asdict(run) | result).encode())
+    replace_file(path, json.dumps(asdict(run) | result).encode())
 
 
 def _whole_model(run: Run, labelled: LabelledSet, out: Path, device: str) -> Result:
@@ -66,7 +67,7 @@ def _train(run: Run, labelled: LabelledSet, out: Path, device: str) -> None:
             "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
             "on": "GPU" if device == "cuda" else f"{usable_cores()}-core CPU",
         }
-        folder.replace_file(out / COST_FILE, json.dumps(cost).encode())
+        replace_file(out / COST_FILE, json.dumps(cost).encode())
 
 
 def _one_network(run: Run, labelled: LabelledSet, device: str) -> Result:

@@ -70,8 +70,8 @@ def evaluate(
 ) -> None:
     """Measure a model on normal and anomalous captures that it was not trained on."""
     from oddflow.captures import CaptureReader
+    from oddflow.files import replace_file
     from oddflow.models.card import STARTER_NOTE
-    from oddflow.models.folder import replace_file
     from oddflow.models.model import load
     from oddflow.output import json_lines
     from oddflow.training.evaluation.baselines import Baselines

@@ -1,8 +1,11 @@
 """What every command gets: ODDFLOW_* variables, the settings file, and errors in one line."""
 
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import is_dataclass
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,7 +38,7 @@ def build(commands: Iterable[Command]) -> TyperGroup:
     app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
     app.callback(help=HELP)(_settings_option)
     for command in commands:
-        app.command(cls=_Command)(command)
+        app.command(cls=_Command)(_with_groups(command))
     group = typer.main.get_group(app)
     group.context_settings = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
     # `--config` is declared once, on the group, and moved to each command.
@@ -46,6 +49,30 @@ def build(commands: Iterable[Command]) -> TyperGroup:
             option.envvar = variable_name(key)
             option.show_envvar = False
     return group
+
+
+def _with_groups(command: Command) -> Command:
+    """A parameter whose type is a dataclass stands for that class's fields, each an option."""
+    groups: dict[str, type] = {}
+    flat: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(group := parameter.annotation, type) and is_dataclass(group):
+            groups[name] = group
+            flat += inspect.signature(group).parameters.values()
+        else:
+            flat.append(parameter)
+
+    @wraps(command)
+    def gather(**values: Any) -> None:
+        for name, group in groups.items():
+            fields = inspect.signature(group).parameters
+            values[name] = group(**{field: values.pop(field) for field in fields})
+        command(**values)
+
+    named = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat]
+    gather.__signature__ = inspect.Signature(named)  # type: ignore[attr-defined]
+    gather.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return gather
 
 
 def options_of(command: Any) -> dict[str, TyperOption]:

@@ -56,6 +56,14 @@ TokenOption = Annotated[
         help="The service's bearer token. Prefer ODDFLOW_TOKEN, which `ps` does not show.",
     ),
 ]
+StateOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--state",
+        metavar="DIR",
+        help="For eve.json, incidents and learned models.  [default: the user's state folder]",
+    ),
+]
 TzspPortsOption = Annotated[
     list[int] | None,
     typer.Option(

@@ -1,7 +1,7 @@
 """`oddflow serve`, and its roles as processes of their own: `gateway`, `worker` and `capture`."""
 
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,11 +12,16 @@ from oddflow.cli.options import (
     DeviceOption,
     FalseAlarmRateOption,
     ModelOption,
+    StateOption,
     TokenOption,
     TzspPortsOption,
     traffic_options,
 )
+from oddflow.service.alerts.options import AlertOptions
+from oddflow.service.learning.options import LearningOptions
 from oddflow.service.limits import MEBIBYTE, Limits
+from oddflow.service.outputs.options import OutputOptions
+from oddflow.service.tap.options import TapOptions
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -37,59 +42,73 @@ Redis = Annotated[str, _REDIS]
 Host = Annotated[
     str, typer.Option("--host", metavar="HOST", help="Any but loopback needs --token.")
 ]
-Port = Annotated[
-    int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="0 takes any free port.")
-]
-OnnxCuda = Annotated[
-    bool,
-    typer.Option(
-        "--onnx-cuda", help="On a GPU, run FreeUp on ONNX Runtime's CUDA provider, not on torch."
-    ),
-]
 MetricsPort = Annotated[
     int | None,
     typer.Option(metavar="PORT", min=0, max=65535, help="Serve /metrics and the probes here."),
 ]
-State = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="DIR", help="For eve.json and thresholds.  [default: the user's state folder]"
-    ),
-]
-MaxUpload = Annotated[int, typer.Option(metavar="N", min=1, help="The largest body, in MiB.")]
-MaxRequests = Annotated[int, typer.Option(metavar="N", min=1, help="Uploads at one time.")]
-MaxStreams = Annotated[int, typer.Option(metavar="N", min=1, help="Open chunk streams.")]
-StreamIdle = Annotated[
-    float, typer.Option(metavar="S", gt=0, help="When an idle chunk stream is flushed to alerts.")
-]
+
+
+@dataclass(frozen=True)
+class ScoringOptions:
+    model: ModelOption = None
+    device: DeviceOption = Device.auto
+    onnx_cuda: Annotated[
+        bool,
+        typer.Option(
+            "--onnx-cuda",
+            help="On a GPU, run FreeUp on ONNX Runtime's CUDA provider, not on torch.",
+        ),
+    ] = False
+    false_alarm_rate: FalseAlarmRateOption = None
+
+
+@dataclass(frozen=True)
+class GatewayOptions:
+    host: Host = LOOPBACK
+    port: Annotated[
+        int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="0 takes any free port.")
+    ] = PORT
+    token: TokenOption = None
+    state: StateOption = None
+    max_upload_mib: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The largest body, in MiB.")
+    ] = Limits.upload_bytes // MEBIBYTE
+    max_requests: Annotated[int, typer.Option(metavar="N", min=1, help="Uploads at one time.")] = (
+        Limits.requests
+    )
+    max_streams: Annotated[int, typer.Option(metavar="N", min=1, help="Open chunk streams.")] = (
+        Limits.streams
+    )
+    stream_idle_seconds: Annotated[
+        float,
+        typer.Option(metavar="S", gt=0, help="When an idle chunk stream is flushed to alerts."),
+    ] = Limits.stream_idle_seconds
+    tzsp_ports: TzspPortsOption = None
+
+    @property
+    def limits(self) -> Limits:
+        upload_bytes = self.max_upload_mib * MEBIBYTE
+        return Limits(upload_bytes, self.max_requests, self.max_streams, self.stream_idle_seconds)
 
 
 def serve(
-    model: ModelOption = None,
-    device: DeviceOption = Device.auto,
-    onnx_cuda: OnnxCuda = False,
-    false_alarm_rate: FalseAlarmRateOption = None,
-    host: Host = LOOPBACK,
-    port: Port = PORT,
-    token: TokenOption = None,
+    tap: TapOptions,
+    scoring: ScoringOptions,
+    learning: LearningOptions,
+    alerting: AlertOptions,
+    outputs: OutputOptions,
+    http: GatewayOptions,
     redis: Annotated[str | None, _REDIS] = None,
-    state: State = None,
-    max_upload_mib: MaxUpload = Limits.upload_bytes // MEBIBYTE,
-    max_requests: MaxRequests = Limits.requests,
-    max_streams: MaxStreams = Limits.streams,
-    stream_idle_seconds: StreamIdle = Limits.stream_idle_seconds,
-    tzsp_ports: TzspPortsOption = None,
 ) -> None:
     """Run the gateway and a scoring worker in one process."""
     from oddflow.service import roles
     from oddflow.service.gateway.app import answering
     from oddflow.service.web import Listener
 
-    listener = Listener.bind(host, port, token)
+    listener = Listener.bind(http.host, http.port, http.token)
     bus, metrics = roles.start(redis)
-    limits = Limits(max_upload_mib * MEBIBYTE, max_requests, max_streams, stream_idle_seconds)
-    front = _gateway(bus, metrics, state, limits, tzsp_ports)
-    scorer = _worker(bus, metrics, model, device, onnx_cuda, false_alarm_rate)
+    front = _gateway(bus, metrics, http, alerting, learning, outputs)
+    scorer = _worker(bus, metrics, scoring)
     stop = roles.become_service()
     with roles.working(scorer, stop), answering(front, listener):
         stop.wait()
@@ -97,25 +116,19 @@ def serve(
 
 def gateway(
     redis: Redis,
-    host: Host = LOOPBACK,
-    port: Port = PORT,
-    token: TokenOption = None,
-    state: State = None,
-    max_upload_mib: MaxUpload = Limits.upload_bytes // MEBIBYTE,
-    max_requests: MaxRequests = Limits.requests,
-    max_streams: MaxStreams = Limits.streams,
-    stream_idle_seconds: StreamIdle = Limits.stream_idle_seconds,
-    tzsp_ports: TzspPortsOption = None,
+    learning: LearningOptions,
+    alerting: AlertOptions,
+    outputs: OutputOptions,
+    http: GatewayOptions,
 ) -> None:
-    """Answer HTTP and write alerts, for workers on Redis."""
+    """Answer HTTP, keep alerts and learn, for workers on Redis."""
     from oddflow.service import roles
     from oddflow.service.gateway.app import answering
     from oddflow.service.web import Listener
 
-    listener = Listener.bind(host, port, token)
+    listener = Listener.bind(http.host, http.port, http.token)
     bus, metrics = roles.start(redis)
-    limits = Limits(max_upload_mib * MEBIBYTE, max_requests, max_streams, stream_idle_seconds)
-    front = _gateway(bus, metrics, state, limits, tzsp_ports)
+    front = _gateway(bus, metrics, http, alerting, learning, outputs)
     stop = roles.become_service()
     with answering(front, listener):
         stop.wait()
@@ -123,10 +136,7 @@ def gateway(
 
 def worker(
     redis: Redis,
-    model: ModelOption = None,
-    device: DeviceOption = Device.auto,
-    onnx_cuda: OnnxCuda = False,
-    false_alarm_rate: FalseAlarmRateOption = None,
+    scoring: ScoringOptions,
     metrics_port: MetricsPort = None,
     host: Host = LOOPBACK,
     token: TokenOption = None,
@@ -136,7 +146,7 @@ def worker(
 
     listener = _metrics_listener(host, metrics_port, token)
     bus, metrics = roles.start(redis)
-    scorer = _worker(bus, metrics, model, device, onnx_cuda, false_alarm_rate)
+    scorer = _worker(bus, metrics, scoring)
     stop = roles.become_service()
     with _reporting(listener, metrics, scorer.check_ready), roles.working(scorer, stop):
         stop.wait()
@@ -169,7 +179,7 @@ def capture(
     """Put the flows of captures on Redis. A gateway writes the odd ones to eve.json."""
     from oddflow.cli.tables import show_summary
     from oddflow.service import roles
-    from oddflow.service.capture import CaptureWorker
+    from oddflow.service.tap.worker import CaptureWorker
 
     listener = _metrics_listener(host, metrics_port, token)
     bus, metrics = roles.start(redis)
@@ -180,36 +190,31 @@ def capture(
 
 
 def _gateway(
-    bus: "Bus", metrics: "Metrics", state: Path | None, limits: Limits, tzsp_ports: list[int] | None
+    bus: "Bus",
+    metrics: "Metrics",
+    http: GatewayOptions,
+    alerting: AlertOptions,
+    learning: LearningOptions,
+    outputs: OutputOptions,
 ) -> "Gateway":
     from oddflow.service.gateway.core import Gateway
+    from oddflow.service.monitor import Monitor
     from oddflow.service.state import open_state
 
-    front = Gateway(bus, open_state(state), metrics, traffic_options(tzsp_ports), limits)
+    state = open_state(http.state)
+    monitor = Monitor(bus, state, metrics, alerting, learning, outputs)
+    front = Gateway(bus, state, metrics, traffic_options(http.tzsp_ports), http.limits, monitor)
     front.warm_up()
     return front
 
 
-def _worker(
-    bus: "Bus",
-    metrics: "Metrics",
-    folder: Path | None,
-    device: Device,
-    onnx_cuda: bool,
-    rate: float | None,
-) -> "ScoringWorker":
-    from oddflow.models.card import STARTER_NOTE
-    from oddflow.models.model import load
+def _worker(bus: "Bus", metrics: "Metrics", scoring: ScoringOptions) -> "ScoringWorker":
     from oddflow.models.results import DEFAULT_FALSE_ALARM_RATE
-    from oddflow.service.loops import log
+    from oddflow.service.learning.supply import ModelSupply
     from oddflow.service.worker import ScoringWorker
 
-    model = load(folder, device.value, onnx_cuda)
-    model.warm_up()
-    log.info("model %s is ready on %s", model.card.id, model.device)
-    if not model.card.calibrated:
-        log.warning(STARTER_NOTE)
-    return ScoringWorker(bus, model, rate or DEFAULT_FALSE_ALARM_RATE, metrics)
+    supply = ModelSupply(bus, metrics, scoring.model, scoring.device.value, scoring.onnx_cuda)
+    return ScoringWorker(bus, supply, scoring.false_alarm_rate or DEFAULT_FALSE_ALARM_RATE, metrics)
 
 
 def _metrics_listener(host: str, port: int | None, token: str | None) -> "Listener | None":

@@ -111,7 +111,7 @@ def calibrate(
     _say_if_few(sample)
     calibration, neighbours = refit(old.networks, sample, where, seed=0)
     trained_on = {**old.trained_on, "calibrated_on": sample.describe()}
-    new = replace(old, calibration=calibration, neighbours=neighbours, trained_on=trained_on)
+    new = folder.Contents(old.networks, calibration, neighbours, trained_on, sample.habits)
     folder.write(out, new)
     _report(out, sample, as_json)
 

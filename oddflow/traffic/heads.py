@@ -12,6 +12,9 @@ from numba import njit
 from numpy.typing import NDArray
 
 HEAD_PACKETS = 8
+# A head's stage. Each flow and window has one final head, which is the same on every path. On a
+# tap a provisional one may come first, and then the final one is called revised.
+FINAL, PROVISIONAL, REVISED = range(3)
 
 FLOW = np.dtype(
     [
@@ -21,11 +24,13 @@ FLOW = np.dtype(
         ("dest_ip", "u1", 16),
         ("src_port", "<u2"),  # ICMP: the type
         ("dest_port", "<u2"),  # ICMP: the code
-        ("window", "<u2"),
+        ("window", "<u2"),  # 0 for a flow's first packets, then one more for each later look
         ("ip_version", "u1"),
         ("proto", "u1"),
         ("packets", "u1"),  # in this head, 1 to HEAD_PACKETS
+        ("stage", "u1"),
         ("vlan", "<u2", 2),  # the first packet's two outermost tags; 0 where it has none
+        ("answered", "u1"),  # the server has sent a packet, and for TCP one that is no refusal
         ("tunnel_id", "<u4"),  # its innermost VNI, GRE key, TEID or session; 0 where it has none
     ],
     align=True,
@@ -43,6 +48,12 @@ PACKET = np.dtype(
     ],
     align=True,
 )
+
+
+def first_seen(flows: NDArray[np.void]) -> NDArray[np.bool_]:
+    """True for exactly one of the heads of each flow: the first to be emitted."""
+    first: NDArray[np.bool_] = (flows["window"] == 0) & (flows["stage"] != REVISED)
+    return first
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ class TrafficOptions:
     snap_bytes: int = 256  # kept of each head packet, from the IP header on
     tzsp_ports: tuple[int, ...] = (37008,)
     idle_seconds: float = 120.0
+    provisional_seconds: float | None = None  # a head that is open so long is emitted as it stands
     max_flows: int = 1 << 20  # open at once; a full table evicts
     pool_bytes: int = 128 * MIB  # for heads that wait; a full pool emits the oldest early
     max_record_bytes: int = 16 * MIB  # the largest offload frames are 512 KiB

@@ -57,6 +57,7 @@ def _describe(row: Record, flow: Record, start_ns: int, id_base: int) -> None:
     serial = (id_base + flow.serial) & ((1 << SERIAL_BITS) - 1)
     row.flow_id = (identity(flow, start_ns) << SERIAL_BITS | serial) & ((1 << ID_BITS) - 1)
     row.start_ns, row.window, row.packets = start_ns, 0, flow.packets
+    row.answered = flow.answered or (flow.sides == 3 and not flow.reset)
     row.ip_version, row.proto = flow.rest >> 40 & 0xFF, protocol(flow)
     _set_address(row.dest_ip if flow.client else row.src_ip, flow.a0, flow.a1)
     _set_address(row.src_ip if flow.client else row.dest_ip, flow.b0, flow.b1)

@@ -1,7 +1,7 @@
 """The bytes of captures in, flow heads out, with no I/O."""
 
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +11,7 @@ from oddflow.traffic.compression import MAGIC_SIZE, Member, is_compressed
 from oddflow.traffic.decode import DECODED, decode
 from oddflow.traffic.framing import BATCH_FRAMES, Framer
 from oddflow.traffic.heads import Heads
+from oddflow.traffic.jit import Bytes, Records
 from oddflow.traffic.options import MIB, TrafficOptions
 from oddflow.traffic.reasons import REASONS
 from oddflow.traffic.table import FlowTable
@@ -19,18 +20,22 @@ MAX_NOTES = 100
 FREE_BYTES = 128 * MIB  # unpacked before the compression ratio is held against a stream
 _ZEROS = re.compile(b"\0*")
 
+# Sees each batch of DECODED packets before the flow table does, and may set their `skip`.
+Sieve = Callable[[Bytes, Records], None]
+
 
 @dataclass(frozen=True)
 class Summary:
     """Once a stream is finished, `packets` is `packets_in_flows` plus all that were skipped."""
 
     packets: int = 0
-    flows: int = 0  # heads emitted
+    flows: int = 0  # final heads of window 0
     skipped: dict[str, int] = field(default_factory=dict)  # packets, by reason
     notes: tuple[str, ...] = ()
     packets_in_flows: int = 0
     early_heads: int = 0  # emitted before they were due, because the pool was full
     evicted_flows: int = 0  # forgotten while still open, because the table was full
+    windows: int = 0  # later looks at long flows
 
 
 class FlowStream:
@@ -39,7 +44,8 @@ class FlowStream:
     After an error, `finish` still gives the flows that were read before it.
     """
 
-    def __init__(self, options: TrafficOptions) -> None:
+    def __init__(self, options: TrafficOptions, sieve: Sieve | None = None) -> None:
+        self._sieve = sieve
         self._limit = options.max_decompressed_bytes
         self._tzsp_ports = np.array(options.tzsp_ports, np.int64)
         self._framer = Framer(options.max_record_bytes)
@@ -68,6 +74,21 @@ class FlowStream:
             self._framer.reset()
             raise
         yield from self._table.take()
+
+    def feed_frames(self, data: Bytes, frames: Records) -> Iterator[Heads]:
+        """Takes FRAMEs that lie in read-only `data`, from a source that is no capture file."""
+        for start in range(0, len(frames), BATCH_FRAMES):
+            yield from self._track(data, frames[start : start + BATCH_FRAMES])
+        yield from self._table.take()
+
+    def advance(self, time_ns: int) -> Iterator[Heads]:
+        """Says that packet time has reached `time_ns` with no packet. Emits the heads then due."""
+        yield from self._table.take()
+
+    @property
+    def last_ns(self) -> int | None:
+        """The time of the last packet."""
+        return None if self.first_ns is None else int(self._table.state["last_ns"])
 
     def end_file(self, name: str = "") -> None:
         """Says that a file ends here, so that the next one is read even if this one is cut off."""
@@ -100,12 +121,17 @@ class FlowStream:
     def _read(self, view: memoryview) -> Generator[Heads, None, memoryview]:
         """Reads plain bytes. Returns the rest of them if a compressed file starts there."""
         for data, frames in self._framer.feed(view):
-            if self.first_ns is None:
-                self.first_ns = max(int(frames["time_ns"][0]), 0)
-            packets = self._packets[: len(frames)]
-            decode(data, frames, self._tzsp_ports, packets)
-            yield from self._table.add(data, packets)
+            yield from self._track(data, frames)
         return self._framer.take_compressed()
+
+    def _track(self, data: Bytes, frames: Records) -> Iterator[Heads]:
+        if self.first_ns is None:
+            self.first_ns = max(int(frames["time_ns"][0]), 0)
+        packets = self._packets[: len(frames)]
+        decode(data, frames, self._tzsp_ports, packets)
+        if self._sieve:
+            self._sieve(data, packets)
+        yield from self._table.add(data, packets)
 
     def _unpack(self, member: Member, view: memoryview) -> Generator[Heads, None, memoryview]:
         before = member.taken

@@ -26,14 +26,22 @@ SET_ASIDE_LIMIT = 16
 class Queue(StrEnum):
     QUICK = "quick"  # small requests, which go ahead of everything else
     UPLOAD = "upload"
-    FILE = "file"  # no request waits for these two: their anomalies become findings
+    FILE = "file"  # no request waits for these two: their results become findings
     TAP = "tap"
-    FINDINGS = "findings"  # anomalous results, on their way to the alerts
+    FINDINGS = "findings"  # results, on their way to the monitor
     SET_ASIDE = "set_aside"
 
 
 LANES = (Queue.QUICK, Queue.UPLOAD, Queue.FILE, Queue.TAP)
 ALERTING_LANES = (Queue.FILE, Queue.TAP)
+
+
+class Group(StrEnum):
+    """Kinds of member."""
+
+    WORKERS = "workers"
+    CONNECTIONS = "connections"  # every role, with the connections that are oddflow's own
+    TAPS = "taps"  # capture workers that read a tap
 
 
 class UnavailableError(OddflowError):
@@ -99,12 +107,16 @@ class Bus(Protocol):
     def replies(self, inbox: str, wait: float = 0) -> list[bytes]:
         """Empty an inbox, waiting `wait` seconds for the first reply."""
 
-    def announce(self, name: str, status: bytes | None) -> None:
+    def announce(self, name: str, status: bytes | None, group: Group = Group.WORKERS) -> None:
         """Be a member for one lease, or leave with None."""
 
-    def members(self) -> list[bytes]:
+    def members(self, group: Group = Group.WORKERS) -> list[bytes]:
         """The status of every member."""
+
+    def claim(self, post: str, holder: str) -> bool:
+        """Take or keep a post for one lease. False while another holds it."""
 
     def setting(self, name: str) -> bytes | None: ...
 
-    def set_setting(self, name: str, value: bytes) -> None: ...
+    def set_setting(self, name: str, value: bytes | None) -> None:
+        """None deletes it."""

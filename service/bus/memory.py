@@ -16,6 +16,7 @@ from oddflow.service.bus import (
     QUEUE_LIMIT,
     SET_ASIDE_LIMIT,
     Delivery,
+    Group,
     Message,
     OverloadError,
     Queue,
@@ -43,7 +44,8 @@ class MemoryBus:
         self._entries = itertools.count()
         self._queues = {queue: _Queue() for queue in Queue}
         self._inboxes: dict[str, _Inbox] = {}
-        self._members: dict[str, tuple[bytes, float]] = {}
+        self._members: dict[Group, dict[str, tuple[bytes, float]]] = {group: {} for group in Group}
+        self._posts: dict[str, tuple[str, float]] = {}
         self._settings: dict[str, bytes] = {}
 
     def put(self, queue: Queue, message: Message) -> str:
@@ -107,22 +109,34 @@ class MemoryBus:
             self._changed.wait_for(lambda: inbox in self._inboxes, wait)
             return self._inboxes.pop(inbox, _Inbox()).replies
 
-    def announce(self, name: str, status: bytes | None) -> None:
+    def announce(self, name: str, status: bytes | None, group: Group = Group.WORKERS) -> None:
         with self._changed:
             if status is None:
-                self._members.pop(name, None)
+                self._members[group].pop(name, None)
             else:
-                self._members[name] = status, time.monotonic() + self.lease
+                self._members[group][name] = status, time.monotonic() + self.lease
 
-    def members(self) -> list[bytes]:
+    def members(self, group: Group = Group.WORKERS) -> list[bytes]:
         with self._changed:
-            return [status for status, end in self._members.values() if end > time.monotonic()]
+            now = time.monotonic()
+            return [status for status, end in self._members[group].values() if end > now]
+
+    def claim(self, post: str, holder: str) -> bool:
+        with self._changed:
+            present, end = self._posts.get(post, (holder, 0))
+            if present != holder and end > time.monotonic():
+                return False
+            self._posts[post] = holder, time.monotonic() + self.lease
+            return True
 
     def setting(self, name: str) -> bytes | None:
         return self._settings.get(name)
 
-    def set_setting(self, name: str, value: bytes) -> None:
-        self._settings[name] = value
+    def set_setting(self, name: str, value: bytes | None) -> None:
+        if value is None:
+            self._settings.pop(name, None)
+        else:
+            self._settings[name] = value
 
     def _append(self, queue: Queue, message: Message) -> str:
         state = self._queues[queue]

@@ -22,6 +22,7 @@ from oddflow.service.bus import (
     QUEUE_LIMIT,
     SET_ASIDE_LIMIT,
     Delivery,
+    Group,
     Message,
     OverloadError,
     Queue,
@@ -59,6 +60,12 @@ return 1
 """
 # In a script, so that the body does not cross the network.
 _HOLDS = "return #redis.call('XRANGE', KEYS[1], ARGV[1], ARGV[1])"
+# KEYS: post. ARGV: holder, lease.
+_CLAIM = """
+if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
+return 1
+"""
 
 
 class RedisBus:
@@ -74,6 +81,7 @@ class RedisBus:
         self._put = self._redis.register_script(_PUT)
         self._finish = self._redis.register_script(_FINISH)
         self._holds = self._redis.register_script(_HOLDS)
+        self._claim = self._redis.register_script(_CLAIM)
 
     def check(self) -> None:
         """Refuse now what waiting cannot mend. A Redis that is away may yet come."""
@@ -166,31 +174,39 @@ class RedisBus:
             found = self._redis.blmpop(seconds, 1, key, direction="LEFT", count=REPLIES_AT_ONCE)
             return found[1] if found else []
 
-    def announce(self, name: str, status: bytes | None) -> None:
-        key = f"{PREFIX}member:{name}"
+    def announce(self, name: str, status: bytes | None, group: Group = Group.WORKERS) -> None:
+        key = f"{PREFIX}{group}:{name}"
         with self._errors():
             if status is None:
                 self._redis.delete(key)
             else:
                 self._redis.set(key, status, px=_milliseconds(self.lease))
-                self._redis.sadd(f"{PREFIX}members", key)
+                self._redis.sadd(f"{PREFIX}{group}", key)
 
-    def members(self) -> list[bytes]:
+    def members(self, group: Group = Group.WORKERS) -> list[bytes]:
         with self._errors():
-            keys = list(self._redis.smembers(f"{PREFIX}members"))
+            keys = list(self._redis.smembers(f"{PREFIX}{group}"))
             statuses = dict(zip(keys, self._redis.mget(keys), strict=True)) if keys else {}
             if gone := [key for key, status in statuses.items() if status is None]:
-                self._redis.srem(f"{PREFIX}members", *gone)
+                self._redis.srem(f"{PREFIX}{group}", *gone)
             return [status for status in statuses.values() if status is not None]
+
+    def claim(self, post: str, holder: str) -> bool:
+        with self._errors():
+            return bool(self._claim([f"{PREFIX}post:{post}"], [holder, _milliseconds(self.lease)]))
 
     def setting(self, name: str) -> bytes | None:
         with self._errors():
             value: bytes | None = self._redis.get(f"{PREFIX}setting:{name}")
             return value
 
-    def set_setting(self, name: str, value: bytes) -> None:
+    def set_setting(self, name: str, value: bytes | None) -> None:
+        key = f"{PREFIX}setting:{name}"
         with self._errors():
-            self._redis.set(f"{PREFIX}setting:{name}", value)
+            if value is None:
+                self._redis.delete(key)
+            else:
+                self._redis.set(key, value)
 
     def _set_idle(self, deliveries: Sequence[Delivery], idle: int) -> None:
         with self._errors(), self._groups():

@@ -5,46 +5,30 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import FastAPI, Query, Request
 from fastapi.responses import Response, StreamingResponse
-from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 
 from oddflow.lines import JSON_LINES
 from oddflow.models.results import DETECTORS
+from oddflow.service.console.routes import console_routes
 from oddflow.service.gateway import schemas
+from oddflow.service.gateway.alerts import alert_routes
 from oddflow.service.gateway.core import Gateway
 from oddflow.service.gateway.jobs import Job
+from oddflow.service.gateway.models import model_routes
+from oddflow.service.gateway.routing import CAPTURE_BODY, json_body, problems, read_json
 from oddflow.service.gateway.spool import IN_MEMORY_BYTES
-from oddflow.service.gateway.uploads import Chunk, limited_body, read_upload
+from oddflow.service.gateway.uploads import Chunk, read_upload
 from oddflow.service.web import (
     Listener,
-    Problem,
     RequestError,
     base_app,
-    first_fault,
     serving,
     status_of,
 )
-
-LARGEST_JSON_BYTES = 1 << 16
-
-_BINARY = {"type": "string", "format": "binary"}
-_CAPTURE_BODY = {
-    "application/octet-stream": {"schema": _BINARY},
-    "multipart/form-data": {"schema": {"type": "object", "properties": {"file": _BINARY}}},
-}
-_PROBLEMS = {
-    400: "The body is not a capture.",
-    408: "The body stopped arriving.",
-    409: "The chunk does not fit its stream.",
-    413: "The capture is past a limit.",
-    422: "A value is not valid.",
-    429: "The gateway is busy. Try again after Retry-After seconds.",
-    503: "No worker is ready, or the bus is away.",
-}
 
 
 @contextmanager
@@ -59,16 +43,8 @@ def gateway_app(gateway: Gateway) -> FastAPI:
     app = base_app(gateway.metrics, gateway.fleet)
     _add_score(app, gateway)
     _add_thresholds(app, gateway)
-
-    @app.get("/model", responses=_problems(503))
-    def read_model() -> schemas.ModelInUse:
-        """The model in use, and the workers that run it."""
-        fleet = gateway.fleet()
-        workers = [worker.model_dump() for worker in fleet.workers]
-        return schemas.ModelInUse.model_validate(
-            {**fleet.newest.card, "device": fleet.newest.device, "workers": workers}
-        )
-
+    for routes in (alert_routes, model_routes, console_routes):
+        app.include_router(routes(gateway))
     return app
 
 
@@ -76,8 +52,8 @@ def _add_score(app: FastAPI, gateway: Gateway) -> None:
     @app.post(
         "/score",
         response_model=schemas.Scored,
-        responses=_problems(*_PROBLEMS),
-        openapi_extra=_body(_CAPTURE_BODY),
+        responses=problems(400, 408, 409, 413, 422, 429, 503),
+        openapi_extra=CAPTURE_BODY,
     )
     async def score(
         request: Request,
@@ -115,7 +91,7 @@ def _add_score(app: FastAPI, gateway: Gateway) -> None:
         finally:
             gateway.metrics.requests.labels(status).observe(time.monotonic() - started)
 
-    @app.delete("/score", status_code=204, responses=_problems(422))
+    @app.delete("/score", status_code=204, responses=problems(422))
     def discard_stream(stream: str) -> None:
         """Drop a stream and its open flows, without results or alerts."""
         gateway.streams.discard(stream)
@@ -144,7 +120,7 @@ def _reply(request: Request, job: Job) -> Response:
 
 
 def _add_thresholds(app: FastAPI, gateway: Gateway) -> None:
-    @app.get("/thresholds", responses=_problems(503))
+    @app.get("/thresholds", responses=problems(503))
     def read_thresholds() -> schemas.ThresholdsInUse:
         """What flows are judged by."""
         worker = gateway.fleet().newest
@@ -166,32 +142,16 @@ def _add_thresholds(app: FastAPI, gateway: Gateway) -> None:
 
     @app.put(
         "/thresholds",
-        responses=_problems(422, 503),
-        openapi_extra=_body(
-            {"application/json": {"schema": schemas.ThresholdsChange.model_json_schema()}}
-        ),
+        responses=problems(422, 503),
+        openapi_extra=json_body(schemas.ThresholdsChange),
     )
     async def set_thresholds(request: Request) -> schemas.ThresholdsInUse:
         """Set a rate, or raw thresholds, for every worker. This outlasts a restart."""
-        # Read here, so that the size is limited and `curl -d` needs no Content-Type.
-        body = b"".join([part async for part in limited_body(request, LARGEST_JSON_BYTES)])
-        try:
-            text = body.decode("utf-8-sig", errors="replace")
-            wanted = schemas.ThresholdsChange.model_validate_json(text)
-        except ValidationError as error:
-            raise RequestError(422, first_fault(error.errors())) from None
+        wanted = await read_json(request, schemas.ThresholdsChange)
         return await run_in_threadpool(change, wanted)
 
-    @app.delete("/thresholds", responses=_problems(503))
+    @app.delete("/thresholds", responses=problems(503))
     def reset_thresholds() -> schemas.ThresholdsInUse:
         """Go back to the rate in the workers' settings."""
         gateway.thresholds.set(None, {}, gateway.fleet().newest.model)
         return read_thresholds()
-
-
-def _problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    return {status: {"model": Problem, "description": _PROBLEMS[status]} for status in statuses}
-
-
-def _body(content: dict[str, Any]) -> dict[str, Any]:
-    return {"requestBody": {"required": True, "content": content}}

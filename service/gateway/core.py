@@ -12,8 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from oddflow.service.alerts import Alerts
-from oddflow.service.bus import Bus, OverloadError, Queue, UnavailableError
+from oddflow.service.bus import ALERTING_LANES, Bus, OverloadError, Queue, UnavailableError
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.fleet import Fleet
 from oddflow.service.gateway.jobs import Backend, Capture, Job
@@ -22,6 +21,7 @@ from oddflow.service.gateway.uploads import Chunk
 from oddflow.service.limits import Limits
 from oddflow.service.loops import persist, repeating
 from oddflow.service.metrics import Metrics
+from oddflow.service.monitor import Monitor
 from oddflow.service.thresholds import ThresholdStore
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.records import flow_records
@@ -40,29 +40,36 @@ _ONE_PACKET = bytes.fromhex(
 
 class Gateway:
     def __init__(
-        self, bus: Bus, state: Path, metrics: Metrics, traffic: TrafficOptions, limits: Limits
+        self,
+        bus: Bus,
+        state: Path,
+        metrics: Metrics,
+        traffic: TrafficOptions,
+        limits: Limits,
+        monitor: Monitor,
     ) -> None:
         self.bus = bus
         self.metrics = metrics
         self.limits = limits
+        self.monitor = monitor
+        self.traffic = traffic
         self.thresholds = ThresholdStore(bus, state)
         self.threads = ThreadPoolExecutor(limits.requests, "request")
-        self._backend = Backend(bus, metrics, Alerts(bus, state, metrics), limits.outage_seconds)
-        self._traffic = traffic
+        self._backend = Backend(bus, metrics, limits.outage_seconds)
         self.streams = Streams(metrics, limits.streams, limits.stream_idle_seconds)
         self._places = threading.BoundedSemaphore(limits.requests)
         self._stop_at = math.inf
 
     def warm_up(self) -> None:
         """Load or compile the kernels that the first request would wait for."""
-        flows = FlowStream(self._traffic)
+        flows = FlowStream(self.traffic)
         for heads in [*flows.feed(_ONE_PACKET), *flows.finish()]:
             flow_records(heads.flows)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """On the way out, open streams are flushed."""
-        with repeating("writing alerts", self._backend.alerts.collect, 0):
+        with self.monitor.running():
             with (
                 repeating("keeping thresholds", self._keep_thresholds, CHORE_SECONDS),
                 repeating("flushing streams", self.streams.flush, CHORE_SECONDS),
@@ -102,7 +109,7 @@ class Gateway:
         """Blocks until every flow of the chunk that can be scored yet has been."""
         if stream is None:
             capture = self._new_capture(max_decompressed_bytes=self.limits.upload_bytes)
-            with closing(Job(capture, chunk)) as job:
+            with closing(Job(capture, chunk, keeps_odd=False)) as job:
                 return self._run(job, client_left)
         with self.streams.job(stream, chunk, self._new_capture) as (owner, job):
             self._run(job, client_left)
@@ -117,7 +124,7 @@ class Gateway:
 
     def _new_capture(self, **limits: Any) -> Capture:
         fleet = self.fleet()
-        options = replace(self._traffic, snap_bytes=fleet.snap_bytes, **limits)
+        options = replace(self.traffic, snap_bytes=fleet.snap_bytes, **limits)
         return Capture(self._backend, options, fleet)
 
     def _keep_thresholds(self) -> None:
@@ -127,8 +134,8 @@ class Gateway:
 
     def _wait_for_alerts(self) -> None:
         scored_at = time.monotonic()
-        while (depths := self.bus.depths())[Queue.FILE] or depths[Queue.FINDINGS]:
-            if depths[Queue.FILE] and self.bus.members():
+        while any((depths := self.bus.depths())[q] for q in (*ALERTING_LANES, Queue.FINDINGS)):
+            if any(depths[lane] for lane in ALERTING_LANES) and self.bus.members():
                 scored_at = time.monotonic()
             if time.monotonic() - scored_at > self.limits.outage_seconds:
                 raise UnavailableError("stopped before the last alerts could be written")

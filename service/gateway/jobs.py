@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
+import numpy as np
 import orjson
 
 from oddflow.errors import OddflowError
-from oddflow.lines import split_lines
 from oddflow.output import result_lines
-from oddflow.service.alerts import Alerts
-from oddflow.service.bus import Bus, Queue
+from oddflow.rows import take_results
+from oddflow.service import messages
+from oddflow.service.bus import Bus, Message, Queue
+from oddflow.service.findings import Findings, Origin
 from oddflow.service.fleet import Fleet
 from oddflow.service.gateway.spool import Spool
 from oddflow.service.gateway.uploads import Chunk
@@ -35,7 +36,6 @@ class Backend:
 
     bus: Bus
     metrics: Metrics
-    alerts: Alerts
     patience: float  # how long a request outlasts the absence of the bus or of every worker
 
 
@@ -77,9 +77,11 @@ class Capture:
 class Job:
     """One thread at a time. After an outage, `run` may be called again and loses nothing."""
 
-    def __init__(self, capture: Capture, chunk: Chunk) -> None:
+    def __init__(self, capture: Capture, chunk: Chunk, keeps_odd: bool = True) -> None:
         self._capture = capture
         self._lines = Spool()
+        self._odd: list[messages.Reply] = []  # of a stream, whose reply may never be read
+        self._keeps_odd = keeps_odd
         self._summary = b""
         self._closed = False
         backend = capture.backend
@@ -108,6 +110,8 @@ class Job:
                 raise BatchError(reply.header.error)
             self._lines.append(result_lines(reply.results))
             capture.tally.add(reply.results, reply.header.model)
+            if self._keeps_odd and len(odd := np.flatnonzero(reply.results.anomalous == 1)):
+                self._odd.append(messages.Reply(reply.header, take_results(reply.results, odd)))
         if self._pipeline.finished and not self.done and not self._closed:
             self._summary = orjson.dumps(capture.summary())
 
@@ -127,9 +131,13 @@ class Job:
     def flush_to_alerts(self) -> None:
         """Nobody will read this job's reply. Safe to call again after an error."""
         self._pipeline.hand_over()
-        lines = chain.from_iterable(split_lines(self._lines.chunks()))
-        if odd := [record for record in map(orjson.loads, lines) if record["anomalous"]]:
-            self._capture.backend.alerts.write(odd, self._capture.tally.model)
+        while self._odd:
+            header, results = self._odd[0].header, self._odd[0].results
+            rows, heads = np.zeros(0, np.intp), Heads.empty()
+            odd = Findings(header.ticket, header.model, Origin.UPLOAD, None, results, rows, heads)
+            message = Message(header.ticket, "", messages.encode_findings(odd))
+            self._capture.backend.bus.put(Queue.FINDINGS, message)
+            del self._odd[0]
         self._lines = Spool()
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -66,23 +66,3 @@ class ThresholdsChange(BaseModel, extra="forbid"):
         if self.false_alarm_rate is None and self.thresholds is None:
             raise ValueError("give false_alarm_rate or thresholds")
         return self
-
-
-class Worker(BaseModel):
-    name: str
-    model: str
-    device: str
-    flows_per_second: float
-
-
-class ModelInUse(BaseModel, extra="allow"):
-    """The card of the newest worker's model, and every ready worker."""
-
-    id: str
-    preset: str
-    snap_bytes: int
-    calibrated: bool
-    detectors: list[str]
-    trained_on: dict[str, Any]
-    device: str
-    workers: list[Worker]

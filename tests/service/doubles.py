@@ -6,15 +6,21 @@ import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from uuid import uuid4
 
 import httpx
 import numpy as np
 
-from oddflow.models.results import DETECTORS, UNJUDGED, Results
+from oddflow.models.results import DETECTORS, UNJUDGED, Results, Thresholds
+from oddflow.service.alerts.options import AlertOptions
+from oddflow.service.findings import Findings, Origin
 from oddflow.service.gateway.app import answering
 from oddflow.service.gateway.core import Gateway
+from oddflow.service.learning.options import LearningOptions
 from oddflow.service.limits import Limits
 from oddflow.service.metrics import Metrics
+from oddflow.service.monitor import Monitor
+from oddflow.service.outputs.options import OutputOptions
 from oddflow.service.roles import working
 from oddflow.service.web import Listener
 from oddflow.service.worker import ScoringWorker
@@ -72,6 +78,13 @@ class PortModel:
         return Results(heads.flows, score, scores, odd.astype(np.int8), reasons)
 
 
+@dataclass
+class OneModel:
+    """A supply whose model never changes."""
+
+    model: PortModel
+
+
 def heads_from(ports):
     """One 28-byte UDP packet from each source port."""
     flows = np.zeros(len(ports), FLOW)
@@ -83,11 +96,20 @@ def heads_from(ports):
     return Heads(flows, packets, np.arange(28 * len(ports)).astype(np.uint8))
 
 
+def findings_from(heads, origin=Origin.TAP, model=None):
+    """What a worker would send the monitor, with every flow's packets."""
+    model = model or PortModel()
+    results, rows = model.judge(heads, Thresholds()), np.arange(len(heads))
+    return Findings(uuid4().hex, model.card.id, origin, 0.001, results, rows, heads)
+
+
 @contextmanager
 def worker_on(bus, model=None, rate=0.001):
     """Yields the worker's metrics."""
     metrics = Metrics(bus)
-    with working(ScoringWorker(bus, model or PortModel(), rate, metrics), threading.Event()):
+    with working(
+        ScoringWorker(bus, OneModel(model or PortModel()), rate, metrics), threading.Event()
+    ):
         yield metrics
 
 
@@ -110,17 +132,26 @@ class Front:
     http: httpx.Client
     url: str
     metrics: Metrics
+    gateway: Gateway
 
 
 @contextmanager
-def gateway_on(bus, state, token=None, **limits):
+def gateway_on(bus, state, token=None, alerting=None, learning=None, **limits):
     """A gateway on a real port."""
     listener = Listener.bind("127.0.0.1", 0, token)
     url, metrics = listener.url, Metrics(bus)
-    gateway = Gateway(bus, state, metrics, TrafficOptions(), Limits(**limits))
+    monitor = Monitor(
+        bus,
+        state,
+        metrics,
+        alerting or AlertOptions(),
+        learning or LearningOptions(),
+        OutputOptions(),
+    )
+    gateway = Gateway(bus, state, metrics, TrafficOptions(), Limits(**limits), monitor)
     gateway.warm_up()
     with answering(gateway, listener), httpx.Client(base_url=url, timeout=30) as http:
-        yield Front(http, url, metrics)
+        yield Front(http, url, metrics, gateway)
 
 
 def alerts_in(state):

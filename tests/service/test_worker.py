@@ -16,7 +16,7 @@ from oddflow.service.metrics import Metrics
 from oddflow.service.pacing import FASTEST_ON_A_GPU, SLICE_SECONDS, SMALLEST_SLICE, Pace
 from oddflow.service.pipeline import ModelChangedError, Pipeline
 from oddflow.service.worker import ATTEMPTS, ScoringWorker
-from tests.service.doubles import SNAP_BYTES, PortModel, heads_from, sample, worker_on
+from tests.service.doubles import SNAP_BYTES, OneModel, PortModel, heads_from, sample, worker_on
 from tests.service.processes import wait_until
 
 
@@ -118,7 +118,7 @@ def test_a_broken_worker_ends_and_leaves_the_batch_to_others(bus):
 
     put(bus, [5])
     with pytest.raises(ModelError):
-        ScoringWorker(bus, Broken(fails_on=5), 0.001, Metrics(bus)).run(threading.Event())
+        ScoringWorker(bus, OneModel(Broken(fails_on=5)), 0.001, Metrics(bus)).run(threading.Event())
     assert bus.members() == []
     with worker_on(bus):
         assert len(replies(bus, 1)["5"].results) == 1

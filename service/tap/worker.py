@@ -12,6 +12,7 @@ from typing import Any
 from oddflow.captures import CaptureReader
 from oddflow.errors import OddflowError
 from oddflow.service.bus import Bus, Queue
+from oddflow.service.findings import Origin
 from oddflow.service.fleet import Fleet
 from oddflow.service.loops import log, persist
 from oddflow.service.metrics import Metrics, TrafficMeter
@@ -57,6 +58,7 @@ class CaptureWorker:
             lane=self._lane,
             snap_bytes=fleet.snap_bytes,
             patience=self._patience,
+            origin=Origin.TAP if self._lane is Queue.TAP else Origin.FILE,
         )
         log.info("capturing for model %s", fleet.newest.model)
         tally = Tally(fleet.newest.model, fleet.newest.card["calibrated"])

@@ -7,21 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from oddflow.errors import CaptureError
-from oddflow.models.results import Thresholds
-from oddflow.service.alerts import Alerts
-from oddflow.service.bus import Message, Queue, UnavailableError
+from oddflow.service.bus import Queue, UnavailableError
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.capture import CaptureWorker
-from oddflow.service.messages import encode_results
 from oddflow.service.metrics import Metrics
 from oddflow.service.state import open_state
+from oddflow.service.tap.worker import CaptureWorker
 from oddflow.traffic.options import TrafficOptions
 from tests.service.doubles import (
-    PortModel,
     alerts_in,
     capture_from,
     gateway_on,
-    heads_from,
     sample,
     worker_on,
 )
@@ -31,11 +26,6 @@ from tests.service.processes import wait_until
 def capture(bus, *paths, stop=None, **options):
     worker = CaptureWorker(bus, Metrics(bus), paths, TrafficOptions(), **options)
     return worker.run(stop or threading.Event())
-
-
-def findings(port):
-    results = PortModel().judge(heads_from([port]), Thresholds())
-    return Message(str(port), "", encode_results(str(port), "first", results))
 
 
 def test_odd_flows_wait_for_a_gateway_and_become_eve_alerts(bus, tmp_path):
@@ -73,7 +63,7 @@ def test_odd_flows_wait_for_a_gateway_and_become_eve_alerts(bus, tmp_path):
             },
         },
     }
-    assert sample(front.metrics, "alerts_total") == 1
+    assert sample(front.metrics, "alerts_delivered_total", output="eve") == 1
     assert set(bus.depths().values()) == {0}
 
 
@@ -103,31 +93,6 @@ def test_a_bad_file_is_named_after_the_flows_before_it_are_scored(tmp_path):
 def test_a_capture_worker_does_not_wait_for_ever(tmp_path):
     with pytest.raises(UnavailableError, match="no scoring worker"):
         capture(MemoryBus(), tmp_path, patience=0)
-
-
-def test_findings_that_come_twice_are_written_once_and_rotation_is_followed(bus, tmp_path):
-    alerts = Alerts(bus, tmp_path, Metrics(bus))
-    for message in (findings(98), Message("junk", "", b"junk"), findings(98)):
-        bus.put(Queue.FINDINGS, message)
-    alerts.collect()
-    assert [alert["src_port"] for alert in alerts_in(tmp_path)] == [98]
-    (tmp_path / "eve.json").rename(tmp_path / "eve.json.1")
-    bus.put(Queue.FINDINGS, findings(99))
-    alerts.collect()
-    assert [alert["src_port"] for alert in alerts_in(tmp_path)] == [99]
-
-
-def test_findings_outlast_a_failed_write(bus, tmp_path, monkeypatch):
-    def full(_):
-        raise OSError(28, "No space left on device")
-
-    alerts = Alerts(bus, tmp_path, Metrics(bus))
-    bus.put(Queue.FINDINGS, findings(99))
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr("os.fsync", full)
-        alerts.collect()
-    assert alerts_in(tmp_path) == []
-    assert len(wait_until(lambda: alerts.collect() or alerts_in(tmp_path))) == 1
 
 
 def test_the_state_folder_is_private(tmp_path):

@@ -1,0 +1,1 @@
+"""Scans, floods and beacons: what hosts do with flows that each look normal."""

@@ -1,0 +1,1 @@
+"""Learning a network from its tap, and changing the model in use."""

@@ -1,0 +1,163 @@
+"""The one place where all findings meet: host detectors, incidents and learning.
+
+It runs in a gateway. Of several gateways one is the monitor, and the others stand by.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from oddflow.models.hosts.finding import HostFinding
+from oddflow.models.hosts.watch import HostWatch
+from oddflow.service import messages
+from oddflow.service.alerts.desk import AlertDesk
+from oddflow.service.alerts.options import AlertOptions
+from oddflow.service.bus import Bus, Delivery, Queue, UnavailableError
+from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.console.recent import RecentFlows
+from oddflow.service.findings import Findings, Origin
+from oddflow.service.learning.catalogue import Catalogue
+from oddflow.service.learning.learner import Learner
+from oddflow.service.learning.options import LearningOptions
+from oddflow.service.loops import log, repeating
+from oddflow.service.metrics import Metrics
+from oddflow.service.outputs.delivery import Outputs
+from oddflow.service.outputs.options import OutputOptions
+from oddflow.service.state import identity, try_lock
+from oddflow.settings import SettingsError
+
+POST = "monitor"
+WAIT_SECONDS = 0.25
+BATCHES_AT_ONCE = 16
+# A batch can come twice when its producer could not tell whether the first sending worked.
+REMEMBERED_BATCHES = 65_536
+# A batch that has outlived the monitor this many times is set aside.
+ATTEMPTS = 3
+
+
+class Monitor:
+    def __init__(
+        self,
+        bus: Bus,
+        state: Path,
+        metrics: Metrics,
+        alerting: AlertOptions,
+        learning: LearningOptions,
+        outputs: OutputOptions,
+    ) -> None:
+        self.catalogue = Catalogue(bus)
+        self.outputs = Outputs(state, metrics, outputs)
+        self.desk = AlertDesk(state, metrics, alerting, self.outputs.send)
+        self.learner = Learner(bus, state, metrics, learning, self.catalogue, self.desk.feedback)
+        self.recent = RecentFlows()
+        self._bus = bus
+        self._state = state
+        self._metrics = metrics
+        self._identity = identity(state)
+        self._lock = try_lock(state)
+        if not self._lock and isinstance(bus, MemoryBus):
+            raise SettingsError(f"another oddflow is using {state}: give this one its own --state")
+        self._duties: ExitStack | None = None  # None while this gateway stands by
+        self._elected = False
+        self._watches: dict[Origin, tuple[str, HostWatch]] = {}  # each with its model's ID
+        self._seen: dict[str, None] = {}  # tickets, oldest first
+        leading = metrics.gauge("monitor", "1 in the gateway that keeps the alerts and learns.")
+        leading.set_function(lambda: self._duties is not None)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            try:
+                self._stand()
+            except UnavailableError:  # alert history is served while Redis is away
+                self._elected = self._lock is not None
+            self._follow_election()  # so that a fault in the state folder stops the start
+            with (
+                repeating("the monitor's election", self._stand, self._bus.lease / 6),
+                repeating("the monitor", self._step, 0),
+            ):
+                yield
+        finally:
+            self._elected = False
+            self._follow_election()
+            if self._lock:
+                self._lock.release()
+
+    def require(self) -> None:
+        """For routes that only the monitor can answer."""
+        if self._duties is None:
+            raise UnavailableError("another gateway keeps the alerts and learns; ask that one")
+
+    def _stand(self) -> None:
+        self._lock = self._lock or try_lock(self._state)
+        self._elected = self._lock is not None and self._bus.claim(POST, self._identity)
+
+    def _follow_election(self) -> None:
+        if self._elected and self._duties is None:
+            with ExitStack() as duties:
+                duties.enter_context(self.outputs.running())
+                duties.enter_context(self.desk.running())
+                duties.enter_context(self.learner.running())
+                self._duties = duties.pop_all()
+            log.info("alerts and learning are kept in %s", self._state)
+        elif not self._elected and (ending := self._duties):
+            self._duties = None
+            ending.close()
+
+    def _step(self) -> None:
+        self._follow_election()
+        if self._duties is None:
+            time.sleep(WAIT_SECONDS)
+            return
+        queues = [Queue.FINDINGS]
+        lapsed = self._bus.reclaim(queues)
+        taken = [lapsed] if lapsed else self._bus.take(queues, BATCHES_AT_ONCE, WAIT_SECONDS)
+        for delivery in taken:
+            self._collect(delivery)
+
+    def _collect(self, delivery: Delivery) -> None:
+        ticket = delivery.message.ticket
+        if ticket not in self._seen:
+            if delivery.attempt > ATTEMPTS:
+                self._set_aside(delivery, "failing", f"they failed {ATTEMPTS} times")
+                return
+            try:
+                findings = messages.decode_findings(delivery.message.body)
+            except messages.MessageError as error:
+                self._set_aside(delivery, "unreadable", str(error))
+                return
+            self._observe(findings)
+            self._seen[ticket] = None
+            if len(self._seen) > REMEMBERED_BATCHES:
+                del self._seen[next(iter(self._seen))]
+        self._bus.finish(delivery)
+
+    def _observe(self, findings: Findings) -> None:
+        self.desk.observe(findings, self._host_findings(findings))
+        if findings.origin is Origin.TAP:
+            self.learner.observe(findings)
+        if findings.origin is not Origin.UPLOAD:
+            self.recent.add(findings)
+
+    def _host_findings(self, findings: Findings) -> list[HostFinding]:
+        """Each origin has its own counts, because files and the tap are at different times."""
+        if findings.origin is Origin.UPLOAD:
+            return []
+        model, watch = self._watches.get(findings.origin, ("", None))
+        if model != findings.model:
+            with suppress(UnavailableError):
+                contents = self.catalogue.contents(findings.model)
+                if contents and contents.habits is not None:
+                    watch = (
+                        watch.with_habits(contents.habits) if watch else HostWatch(contents.habits)
+                    )
+                    self._watches[findings.origin] = findings.model, watch
+        return watch.observe(findings.results.flows) if watch else []
+
+    def _set_aside(self, delivery: Delivery, reason: str, why: str) -> None:
+        log.error("findings were set aside: %s", why)
+        if self._bus.finish(delivery, forward=(Queue.SET_ASIDE, delivery.message.body)):
+            self._metrics.set_aside.labels(reason).inc()

@@ -1,0 +1,1 @@
+"""The capture worker, and the sources that it reads."""
