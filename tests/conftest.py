@@ -38,6 +38,8 @@ def shared():
 @pytest.fixture(scope="session")
 def trained_model(tmp_path_factory):
     """A model folder, trained briefly on the sample of normal traffic."""
+    if ready := os.environ.get("ODDFLOW_TEST_MODEL"):  # saves a minute while developing
+        return Path(ready)
     folder = tmp_path_factory.mktemp("model")
     capture = ROOT / "samples" / "normal.pcap.gz"
     command = ["train", capture, "--out", folder, "--effort", "0.15", "--device", "cpu"]
