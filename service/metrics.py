@@ -75,6 +75,7 @@ class Metrics:
         )
         self.streams = self.gauge("streams_open", "Chunk streams.")
         self.streams_flushed = self.counter("streams_flushed", "Streams flushed to alerts.")
+        self.write_errors = self.counter("write_errors", "Failed writes of state.", "what")
 
     def count_scored(self, results: Results) -> None:
         self.scored.inc(len(results))
