@@ -5,3 +5,4 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class AlertOptions:
+    pass
