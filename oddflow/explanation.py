@@ -35,6 +35,11 @@ def find_flow(batches: Iterable[Heads], flow_id: int) -> Heads:
 def explanation(model: Model, head: Heads, thresholds: Thresholds) -> Record:
     """The flow's result, with reasons whatever the verdict, and the packets of its `head`."""
     [record] = result_records(model.judge(head, thresholds))
+    return record | head_explanation(head, model.explainer)
+
+
+def head_explanation(head: Heads, explainer: Explainer | None) -> Record:
+    """What needs no network: packets, a filter and, with an explainer, reasons and odd fields."""
     packets: list[Record] = [
         {
             "packet": index + 1,
@@ -46,11 +51,12 @@ def explanation(model: Model, head: Heads, thresholds: Thresholds) -> Record:
         }
         for index, (packet, data) in enumerate(packet_bytes(head))
     ]
-    if model.explainer:
-        [record["reasons"]] = model.explainer.reasons(head)
-        for index, field in _fields(model.explainer, head):
+    record: Record = {"wireshark_filter": wireshark_filter(head), "head": packets}
+    if explainer:
+        [record["reasons"]] = explainer.reasons(head)
+        for index, field in _fields(explainer, head):
             packets[index]["fields"].append(field)
-    return record | {"wireshark_filter": wireshark_filter(head), "head": packets}
+    return record
 
 
 def _fields(explainer: Explainer, head: Heads) -> Iterable[tuple[int, Record]]:
