@@ -14,6 +14,8 @@ from platformdirs import user_state_path
 
 from oddflow.files import replace_file
 
+DEFAULT_STATE = user_state_path("oddflow")
+
 
 def open_state(folder: Path | None) -> Path:
     """Make the folder if it is missing. It says who talked to whom, so it is private."""
@@ -48,7 +50,7 @@ def identity(folder: Path) -> str:
 def _free_default() -> Path:
     """A second service of the same user has a folder of its own."""
     for number in count(1):
-        folder = user_state_path("oddflow" if number == 1 else f"oddflow-{number}")
+        folder = DEFAULT_STATE if number == 1 else DEFAULT_STATE.with_name(f"oddflow-{number}")
         if not folder.exists():
             break
         if lock := try_lock(folder):

@@ -1,0 +1,27 @@
+"""`oddflow test-alert`"""
+
+from oddflow.cli.options import StateOption
+from oddflow.cli.terminal import note
+from oddflow.errors import OddflowError
+from oddflow.service.outputs.options import OutputOptions
+
+
+def test_alert(outputs: OutputOptions, state: StateOption = None) -> None:
+    """Send one test alert to each output. Give it the service's settings."""
+    from oddflow.service.outputs.delivery import receivers
+    from oddflow.service.outputs.trial import trial_event
+    from oddflow.service.state import DEFAULT_STATE, open_state
+
+    file, remote = receivers(open_state(state or DEFAULT_STATE), outputs)
+    event, failed = trial_event(), 0
+    for receiver in (file, *remote):
+        try:
+            receiver.deliver(event)
+        except (OddflowError, OSError) as error:
+            cause = getattr(error, "strerror", None) or error
+            note(f"{receiver.kind} {receiver.place}: failed: {cause}")
+            failed += 1
+        else:
+            note(f"{receiver.kind} {receiver.place}: sent")
+    if failed:
+        raise OddflowError(f"{failed} of {1 + len(remote)} outputs did not take the alert")
