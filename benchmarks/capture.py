@@ -43,8 +43,9 @@ def warm_up() -> None:
 
 def with_oddflow(path):
     reader = CaptureReader([path], OPTIONS)
-    flows = sum(map(len, reader))
-    return reader.summary().packets, flows
+    for _ in reader:
+        pass
+    return reader.summary().packets, reader.summary().flows
 
 
 def with_nfstream(nfstream, path):

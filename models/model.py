@@ -63,7 +63,7 @@ class Model:
             return Results(heads.flows, score, scores, np.full(len(heads), UNJUDGED, np.int8), {})
         columns = {"score": score, **dict(zip(DETECTORS, scores.T, strict=True))}
         above = [columns[name] > cutoff for name, cutoff in thresholds.cutoffs().items()]
-        anomalous = np.any(above, axis=0)
-        rows = np.flatnonzero(anomalous)
+        anomalous = np.where(heads.flows["window"] > 0, UNJUDGED, np.any(above, axis=0))
+        rows = np.flatnonzero(anomalous == 1)
         reasons = dict(zip(rows.tolist(), self.explainer.reasons(heads.take(rows)), strict=True))
         return Results(heads.flows, score, scores, anomalous.astype(np.int8), reasons)

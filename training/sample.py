@@ -34,7 +34,8 @@ class Sample:
             kept[:], tickets[:] = [Heads.concat(kept).take(winners)], [everyone[winners]]
             return float(tickets[0].max(initial=0))
 
-        for heads in batches:
+        for batch in batches:
+            heads = batch.where(batch.flows["window"] == 0)
             drawn = rng.random(len(heads))
             rows = np.flatnonzero(drawn < bar)
             kept.append(heads.take(rows))

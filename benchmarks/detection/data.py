@@ -33,7 +33,7 @@ def halves_of(flows: NDArray[Any]) -> NDArray[np.int64]:
 
 class LabelledSet:
     def __init__(self, folder: Path, snap_bytes: int) -> None:
-        self._folder, self._options = folder, TrafficOptions(snap_bytes=snap_bytes)
+        self._folder, self._options = folder, TrafficOptions(snap_bytes=snap_bytes, windows=False)
 
     def _read(self, path: Path) -> Heads:
         return Sample.draw(CaptureReader([path], self._options), sys.maxsize).heads

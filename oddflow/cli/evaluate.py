@@ -80,7 +80,7 @@ def evaluate(
     from oddflow.training.sample import Sample
 
     loaded = load(model, device)
-    options = traffic_options(tzsp_ports, snap_bytes=loaded.card.snap_bytes)
+    options = traffic_options(tzsp_ports, snap_bytes=loaded.card.snap_bytes, windows=False)
     normals, anomalies, trainers = (
         CaptureReader(paths, options) for paths in (normal, anomalous, training or [])
     )

@@ -15,7 +15,7 @@ def flows(
     from oddflow.output import json_lines
     from oddflow.traffic.records import flow_records
 
-    reader = CaptureReader(captures, traffic_options(tzsp_ports, snap_bytes=0))
+    reader = CaptureReader(captures, traffic_options(tzsp_ports, snap_bytes=0, windows=False))
     table = FlowTable()
     for heads in reader:
         records = flow_records(heads.flows)

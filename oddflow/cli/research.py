@@ -52,7 +52,7 @@ def protocol(
     from oddflow.training.train import Watcher
 
     chosen, where = PRESETS[preset].ablated(ablations or []), choose_device(device)
-    options = traffic_options(tzsp_ports, snap_bytes=chosen.snap_bytes)
+    options = traffic_options(tzsp_ports, snap_bytes=chosen.snap_bytes, windows=False)
     readers = {
         "--normal": CaptureReader(normal, options),
         "--anomalous": CaptureReader(anomalous, options),
@@ -105,7 +105,8 @@ def redundancy(
     from oddflow.training.sample import Sample
 
     card, contents = folder.read(model or folder.STARTER)
-    reader = CaptureReader(captures, traffic_options(tzsp_ports, snap_bytes=card.snap_bytes))
+    options = traffic_options(tzsp_ports, snap_bytes=card.snap_bytes, windows=False)
+    reader = CaptureReader(captures, options)
     heads = Sample.draw(read_flows(reader, "the input"), flows, seed).heads
     layers = analyse(contents.networks, heads, choose_device(device))
     if as_json:

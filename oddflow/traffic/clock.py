@@ -5,7 +5,7 @@ within the idle time of each other form a *lane*. The clock runs as far as the f
 run, so a change of lane takes no time and ends no flow.
 """
 
-from oddflow.traffic.jit import Record, inline
+from oddflow.traffic.jit import Record, Records, inline, kernel
 
 LANES = 8
 NO_TIME = -1  # not 0, at which made-up captures often start
@@ -18,6 +18,9 @@ CLOCK_FIELDS = [
     ("lanes_made", "i8"),
     ("lane_ns", "i8", LANES),  # the latest packet time in each lane
     ("lane_now", "i8", LANES),  # and the clock's reading for it
+    ("told_ns", "i8"),  # the last time given without a packet
+    ("told_now", "i8"),  # and the clock's reading for it
+    ("stalled", "i8"),  # time that is known to have passed while the clock stood still
 ]
 
 
@@ -41,4 +44,20 @@ def tick(clock: Record, time_ns: int, interface: int, idle_ns: int) -> bool:
         clock.lane_ns[lane] = time_ns
         clock.now = max(clock.now, clock.lane_now[lane])
     clock.last_ns, clock.interface = time_ns, interface
+    return silent
+
+
+@kernel
+def pass_time(states: Records, time_ns: int, idle_ns: int) -> bool:
+    """Like `tick`, with no packet.
+
+    After a small step back, the clock stands until the time is made up. That may delay an idle
+    time-out, as it would in a file, but must not delay a first score: so it is counted apart.
+    """
+    clock = states[0]
+    last_ns, lane = clock.last_ns, clock.lane
+    silent = tick(clock, time_ns, clock.interface, idle_ns)
+    if clock.now == clock.told_now and clock.lane == lane and clock.told_ns != NO_TIME:
+        clock.stalled += min(max(time_ns - clock.told_ns, 0), idle_ns)
+    clock.last_ns, clock.told_ns, clock.told_now = last_ns, time_ns, clock.now
     return silent

@@ -19,6 +19,7 @@ from oddflow.traffic.protocols import (
 )
 
 BOTH_SIDES = 3
+SECOND_PAIR = 2  # where the second two bits of `sides` and of `fins` start
 MAX_SYN_DATA = 0xFFFF  # a SYN-ACK may also acknowledge data that came with the SYN
 
 
@@ -60,6 +61,11 @@ def starts_anew(flow: Record, packet: Record, idle_ns: int) -> bool:
 
 
 @inline
+def is_answered(flow: Record) -> bool:
+    return bool(flow.sides >> SECOND_PAIR + 1 - flow.client & 1)
+
+
+@inline
 def follow(flow: Record, packet: Record) -> None:
     """Brings the flow's state up to date with a packet."""
     side, flags, proto = packet.side, packet.flags, protocol(flow)
@@ -77,11 +83,12 @@ def follow(flow: Record, packet: Record) -> None:
     if proto in (ICMP, ICMPV6) and ICMP_IS_REQUEST[int(proto == ICMPV6), port(flow, side)]:
         flow.client = side
     # The last ACK belongs to the head, so two FINs alone do not close a flow.
-    if flow.fins == BOTH_SIDES and side != flow.last_fin and not flags & FIN:
+    if flow.fins >> SECOND_PAIR + side & 1 and not flags & FIN:
         flow.closed = True
     if flags & FIN and not flow.fins >> side & 1:
         flow.fins |= 1 << side
-        flow.last_fin = side
-    flow.sides |= 1 << side
+        if flow.fins == BOTH_SIDES:
+            flow.fins |= 1 << SECOND_PAIR + 1 - side
+    flow.sides |= (1 if flags & RST else 1 | 1 << SECOND_PAIR) << side
     flow.segment[side] = packet.segment
     flow.last_ns = packet.time_ns

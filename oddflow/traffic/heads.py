@@ -30,7 +30,7 @@ FLOW = np.dtype(
         ("packets", "u1"),  # in this head, 1 to HEAD_PACKETS
         ("stage", "u1"),
         ("vlan", "<u2", 2),  # the first packet's two outermost tags; 0 where it has none
-        ("answered", "u1"),  # the server has sent a packet, and for TCP one that is no refusal
+        ("answered", "u1"),  # the server has sent a packet other than a reset (SCTP: an abort)
         ("tunnel_id", "<u4"),  # its innermost VNI, GRE key, TEID or session; 0 where it has none
     ],
     align=True,
@@ -81,6 +81,9 @@ class Heads:
         """The flows at these indices, in this order."""
         data = _gather(self.data, self.offsets[rows], self.offsets[rows + 1])
         return Heads(self.flows[rows], self.packets[rows], data)
+
+    def where(self, chosen: NDArray[np.bool_]) -> Heads:
+        return self if chosen.all() else self.take(np.flatnonzero(chosen))
 
     def slice(self, start: int, stop: int) -> Heads:
         """Consecutive flows, without a copy."""

@@ -7,6 +7,7 @@ from oddflow.traffic.state import (
     CLOSED,
     CONFIRMED,
     CONFIRMED_WAITING,
+    IN_WINDOW,
     Memory,
 )
 
@@ -40,6 +41,12 @@ def _fit(flow: Record, packet: Record) -> int:
 
 
 @inline
+def _opened_before(flow: Record, other: Record) -> bool:
+    """The low half of an ID is a serial number, which wraps."""
+    return bool((flow.flow_id - other.flow_id) >> 31 & 1)
+
+
+@inline
 def find(memory: Memory, packet: Record) -> tuple[int, bool]:
     """The packet's slot or 0, and whether a new flow for it would be crowded."""
     state, slots, buckets = memory.state[0], memory.slots, memory.buckets
@@ -62,7 +69,7 @@ def find(memory: Memory, packet: Record) -> tuple[int, bool]:
                     return slot, flow.crowded != 0
                 namesakes += not flow.crowded
                 # The order of the buckets depends on the seed, so it must not break a tie.
-                if fit > best_fit or (fit == best_fit > 0 and flow.serial < slots[best].serial):
+                if fit > best_fit or (fit == best_fit > 0 and _opened_before(flow, slots[best])):
                     best, best_fit = slot, fit
             at = (at + 1) & mask
         if not state.crowded:
@@ -104,6 +111,8 @@ def rehash(old: Records, new: Records) -> None:
 
 @inline
 def queue_for(flow: Record) -> int:
+    if flow.window and flow.first_cell:
+        return IN_WINDOW
     if flow.closed:
         return CLOSED
     if flow.confirmed:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from oddflow.errors import OddflowError
 
 MIB = 1 << 20
+PROVISIONAL_SECONDS = 2.0  # what models are calibrated for
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class TrafficOptions:
     tzsp_ports: tuple[int, ...] = (37008,)
     idle_seconds: float = 120.0
     provisional_seconds: float | None = None  # a head that is open so long is emitted as it stands
+    windows: bool = True  # later looks at long flows
     max_flows: int = 1 << 20  # open at once; a full table evicts
     pool_bytes: int = 128 * MIB  # for heads that wait; a full pool emits the oldest early
     max_record_bytes: int = 16 * MIB  # the largest offload frames are 512 KiB
@@ -30,5 +32,7 @@ class TrafficOptions:
         ):
             if not low <= getattr(self, name) <= high:
                 raise OddflowError(f"{name} must be between {low} and {high}")
+        if self.provisional_seconds is not None and not 0.001 <= self.provisional_seconds <= 1e7:
+            raise OddflowError("provisional_seconds must be between 0.001 and 10000000")
         if not all(0 < port <= 0xFFFF for port in self.tzsp_ports):
             raise OddflowError("tzsp_ports must be between 1 and 65535")

@@ -1,6 +1,6 @@
-"""Packets of heads that wait, and the emission of a head."""
+"""Packets of heads and windows that wait, and their emission."""
 
-from oddflow.traffic.conversation import port, protocol
+from oddflow.traffic.conversation import is_answered, port, protocol
 from oddflow.traffic.heads import HEAD_PACKETS
 from oddflow.traffic.jit import Bytes, Record, Records, copy, fold, inline
 from oddflow.traffic.protocols import ICMP, ICMPV6
@@ -46,18 +46,23 @@ def identity(keyed: Record, time_ns: int) -> int:
 
 
 @inline
+def new_id(state: Record, packet: Record) -> int:
+    # The serial number makes the ID unique in its stream, and the hashes among other streams.
+    serial = (state.id_base + state.opened) & ((1 << SERIAL_BITS) - 1)
+    digest = identity(packet, max(packet.time_ns, 0))
+    return int((digest << SERIAL_BITS | serial) & ((1 << ID_BITS) - 1))
+
+
+@inline
 def _set_address(address: Bytes, first: int, second: int) -> None:
     for at in range(8):
         address[at], address[8 + at] = first >> 8 * at, second >> 8 * at
 
 
 @inline
-def _describe(row: Record, flow: Record, start_ns: int, id_base: int) -> None:
-    # The serial number makes the ID unique in its stream, and the hashes among other streams.
-    serial = (id_base + flow.serial) & ((1 << SERIAL_BITS) - 1)
-    row.flow_id = (identity(flow, start_ns) << SERIAL_BITS | serial) & ((1 << ID_BITS) - 1)
-    row.start_ns, row.window, row.packets = start_ns, 0, flow.packets
-    row.answered = flow.answered or (flow.sides == 3 and not flow.reset)
+def _describe(row: Record, flow: Record, start_ns: int, stage: int) -> None:
+    row.flow_id, row.start_ns, row.stage = flow.flow_id, start_ns, stage
+    row.window, row.packets, row.answered = flow.window, flow.packets, is_answered(flow)
     row.ip_version, row.proto = flow.rest >> 40 & 0xFF, protocol(flow)
     _set_address(row.dest_ip if flow.client else row.src_ip, flow.a0, flow.a1)
     _set_address(row.src_ip if flow.client else row.dest_ip, flow.b0, flow.b1)
@@ -77,11 +82,11 @@ def has_room(state: Record, out: Output) -> bool:
 
 
 @inline
-def emit(state: Record, cells: Records, flow: Record, out: Output) -> None:
-    """Moves a waiting head to `out`, whose unused packets must be zero."""
+def emit(state: Record, cells: Records, flow: Record, stage: int, out: Output) -> int:
+    """Copies what waits to `out`, whose unused packets must be zero. Returns its count of cells."""
     cell = cells[flow.first_cell]
-    time_ns, to, freed = max(cell.time_ns, 0), state.out_bytes, 0
-    _describe(out.flows[state.out_flows], flow, time_ns, state.id_base)
+    time_ns, to, count = max(cell.time_ns, 0), state.out_bytes, 0
+    _describe(out.flows[state.out_flows], flow, time_ns, stage)
     for number in range(flow.packets):
         if number:
             cell = cells[cell.next]
@@ -94,11 +99,24 @@ def emit(state: Record, cells: Records, flow: Record, out: Output) -> None:
         for at in range(0, stored, CELL_BYTES):
             if at:
                 cell = cells[cell.next]
-                freed += 1
+                count += 1
             copy(out.data, to + at, cell.data, 0, min(stored - at, CELL_BYTES))
         to += stored
-    cell.next, state.free_cell, flow.first_cell = state.free_cell, flow.first_cell, 0
-    state.cells_used -= freed + flow.packets
     state.out_bytes = to
     state.out_flows += 1
-    state.emitted += 1
+    return int(count + flow.packets)
+
+
+@inline
+def free(state: Record, cells: Records, flow: Record, count: int) -> None:
+    cells[flow.last_cell].next = state.free_cell
+    state.free_cell, flow.first_cell = flow.first_cell, 0
+    state.cells_used -= count
+
+
+@inline
+def discard(state: Record, cells: Records, flow: Record) -> None:
+    index, count = flow.first_cell, 1
+    while index != flow.last_cell:
+        index, count = cells[index].next, count + 1
+    free(state, cells, flow, count)

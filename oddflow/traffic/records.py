@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from oddflow.traffic.heads import PROVISIONAL
 from oddflow.traffic.protocols import ICMP, ICMP_COUNTERPART, ICMPV6, SCTP, TCP, UDP, WITH_PORTS
 
 # fmt: off
@@ -75,7 +76,7 @@ def community_ids(flows: NDArray[Any]) -> list[str]:
 
 
 def flow_records(flows: NDArray[Any]) -> list[dict[str, Any]]:
-    """One record for each FLOW. Ports, `vlan` and `tunnel_id` appear where the flow has them."""
+    """One record for each FLOW. Ports, `vlan`, `tunnel_id` and `provisional` may be absent."""
     records: list[dict[str, Any]] = [
         {
             "timestamp": timestamp,
@@ -110,6 +111,8 @@ def flow_records(flows: NDArray[Any]) -> list[dict[str, Any]]:
         records[row]["vlan"] = tags if tags[1] else tags[:1]
     for row, tunnel_id in _where(flows["tunnel_id"], flows["tunnel_id"] != 0):
         records[row]["tunnel_id"] = tunnel_id
+    for row in np.flatnonzero(flows["stage"] == PROVISIONAL).tolist():
+        records[row]["provisional"] = True
     return records
 
 

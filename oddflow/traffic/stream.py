@@ -26,7 +26,10 @@ Sieve = Callable[[Bytes, Records], None]
 
 @dataclass(frozen=True)
 class Summary:
-    """Once a stream is finished, `packets` is `packets_in_flows` plus all that were skipped."""
+    """`opened_flows` is `flows` plus the heads that still wait.
+
+    Once a stream is finished, `packets` is `packets_in_flows` plus all that were skipped.
+    """
 
     packets: int = 0
     flows: int = 0  # final heads of window 0
@@ -36,6 +39,9 @@ class Summary:
     early_heads: int = 0  # emitted before they were due, because the pool was full
     evicted_flows: int = 0  # forgotten while still open, because the table was full
     windows: int = 0  # later looks at long flows
+    lost_windows: int = 0  # begun, and given up because the pool was full
+    opened_flows: int = 0
+    provisional_heads: int = 0
 
 
 class FlowStream:
@@ -83,6 +89,8 @@ class FlowStream:
 
     def advance(self, time_ns: int) -> Iterator[Heads]:
         """Says that packet time has reached `time_ns` with no packet. Emits the heads then due."""
+        if self.first_ns is not None:
+            yield from self._table.advance(time_ns)
         yield from self._table.take()
 
     @property
@@ -116,6 +124,10 @@ class FlowStream:
             packets_in_flows=int(state["used"]),
             early_heads=int(state["early"]),
             evicted_flows=int(state["evicted"]),
+            windows=int(state["windows"]),
+            lost_windows=int(state["lost_windows"]),
+            opened_flows=int(state["opened"]),
+            provisional_heads=int(state["provisional"]),
         )
 
     def _read(self, view: memoryview) -> Generator[Heads, None, memoryview]:

@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from oddflow.traffic import tracking
-from oddflow.traffic.clock import NO_TIME
+from oddflow.traffic.clock import NO_TIME, pass_time
 from oddflow.traffic.containers import NS_PER_SECOND
 from oddflow.traffic.decode import DECODED
-from oddflow.traffic.fragments import RING
+from oddflow.traffic.fragments import RING, TIMEOUT_NS
 from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, Heads
 from oddflow.traffic.index import rehash
 from oddflow.traffic.jit import Bytes, Record, Records
@@ -22,6 +23,7 @@ from oddflow.traffic.state import (
     QUEUES,
     SLOT,
     STATE,
+    YOUNG,
     Memory,
     Output,
     Pieces,
@@ -55,16 +57,19 @@ class FlowTable:
         self.state: Record = state[0]
         self.state["snap"] = options.snap_bytes
         self.state["idle_ns"] = round(options.idle_seconds * NS_PER_SECOND)
+        self.state["provisional_ns"] = round((options.provisional_seconds or 0) * NS_PER_SECOND)
+        self.state["with_windows"] = options.windows
         self.state["max_flows"] = options.max_flows
         self.state["max_cells"] = options.pool_bytes // CELL.itemsize
-        self.state["last_ns"] = NO_TIME
+        self.state["last_ns"] = self.state["told_ns"] = NO_TIME
         self.state["slots_made"] = QUEUES
         self.state["seed"] = np.frombuffer(os.urandom(STATE["seed"].itemsize), np.int64)
         slots = np.zeros(FIRST_SIZE, SLOT)
         slots["older"][:QUEUES] = slots["newer"][:QUEUES] = range(QUEUES)
-        self._memory = Memory(state, slots, _buckets(FIRST_SIZE), np.empty(FIRST_SIZE, CELL))
+        cells, young = np.empty(FIRST_SIZE, CELL), np.zeros(FIRST_SIZE, YOUNG)
+        self._memory = Memory(state, slots, _buckets(FIRST_SIZE), cells, young)
         held = np.empty(RING * options.snap_bytes, np.uint8)
-        self._pieces = Pieces(np.empty(RING, PIECE), np.zeros(RING, np.int64), held)
+        self._pieces = Pieces(np.zeros(RING, PIECE), np.zeros(RING, np.int64), held)
         self._held = np.frombuffer(held.data.toreadonly(), np.uint8)
         self._out = self._output(min(FIRST_SIZE, options.batch_flows))
 
@@ -102,15 +107,30 @@ class FlowTable:
             self.state["out_flows"] = self.state["out_bytes"] = 0
             yield heads
 
+    def advance(self, time_ns: int) -> Iterator[Heads]:
+        """Lets time pass. Yields each batch that fills."""
+        state = self.state
+        state["flushing"] = pass_time(self._memory.state, time_ns, state["idle_ns"])
+        state["sweep_at"] = -1
+        yield from self.add(self._held, np.empty(0, DECODED))
+        if state["pieces_waiting"]:
+            self._give_up(abs(time_ns - self._pieces.ring["packet"]["time_ns"]) > TIMEOUT_NS)
+
     def flush(self) -> Iterator[Heads]:
         """Emits every head that waits, and gives up on fragments that wait."""
         if self.state["open"]:
             self.state["flushing"] = True
             yield from self.add(self._held, np.empty(0, DECODED))
         if self.state["pieces_waiting"]:
-            self.state["skipped"][LONE_FRAGMENT] += self.state["pieces_waiting"]
-            self.state["pieces_waiting"] = self._pieces.ring["waiting"] = 0
+            self._give_up(np.ones(RING, bool))
         yield from self.take()
+
+    def _give_up(self, pieces: NDArray[np.bool_]) -> None:
+        ring = self._pieces.ring
+        lone = np.flatnonzero(pieces & (ring["waiting"] != 0))
+        ring["waiting"][lone] = ring["packet"]["datagram"][lone] = 0
+        self.state["skipped"][LONE_FRAGMENT] += len(lone)
+        self.state["pieces_waiting"] -= len(lone)
 
     def _output(self, flows: int) -> Output:
         head_bytes = HEAD_PACKETS * self._options.snap_bytes
@@ -125,3 +145,5 @@ class FlowTable:
         buckets = _buckets(len(slots))
         rehash(self._memory.buckets, buckets)
         self._memory = self._memory._replace(slots=slots, buckets=buckets)
+        if self._options.provisional_seconds:
+            self._memory = self._memory._replace(young=_grown(self._memory.young, len(slots)))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oddflow.traffic.heads import Heads
+from oddflow.traffic.heads import HEAD_PACKETS, Heads, first_seen
 from oddflow.traffic.records import flow_records
 from oddflow.traffic.stream import Summary
 from tests.packets import read as read_heads
@@ -41,7 +41,12 @@ class Result:
 def read(*chunks, **options):
     heads, summary = read_heads(*chunks, **options)
     assert summary.packets == summary.packets_in_flows + sum(summary.skipped.values())
-    assert summary.flows == len(heads) == len(set(heads.flows["flow_id"].tolist()))
+    flows = heads.flows
+    assert summary.flows + summary.windows + summary.provisional_heads == len(heads)
+    assert summary.flows == summary.opened_flows == len(set(flows["flow_id"].tolist()))
+    assert summary.flows == first_seen(flows).sum()
+    assert len(set(flows[["flow_id", "window", "stage"]].tolist())) == len(heads)
+    assert (flows["packets"][flows["window"] > 0] == HEAD_PACKETS).all()
     assert (heads.flows["flow_id"] < 2**53).all()
     packets = heads.packets
     assert heads.offsets[-1] == len(heads.data)

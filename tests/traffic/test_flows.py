@@ -15,7 +15,7 @@ REFUSED = [tcp("S", seq=1), tcp("RA", reply=True)]
 @pytest.mark.parametrize(
     ("packets", "sizes"),
     [
-        pytest.param(connection([b"x"] * 20), [8], id="long"),
+        pytest.param(connection([b"x"] * 12), [8], id="long"),
         pytest.param([*connection(), tcp("FA", reply=True), tcp("A")], [6], id="late ACK"),
         pytest.param([*connection(), tcp("R")], [6], id="late RST"),
         pytest.param(connection() + connection(seq=999), [6, 6], id="reuse"),
