@@ -4,7 +4,18 @@ Every command module is imported for `--help`, so each imports NumPy, torch and 
 its function.
 """
 
-from oddflow.cli import evaluate, explain, flows, frame, research, score, service, train
+from oddflow.cli import (
+    alerts,
+    deploy,
+    evaluate,
+    explain,
+    flows,
+    frame,
+    research,
+    score,
+    service,
+    train,
+)
 
 # A command takes its name and help from its function.
 COMMANDS: list[frame.Command] = [
@@ -20,6 +31,8 @@ COMMANDS: list[frame.Command] = [
     service.gateway,
     service.worker,
     service.capture,
+    alerts.test_alert,
+    deploy.secrets,
 ]
 
 

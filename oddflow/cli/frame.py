@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,7 +20,8 @@ Command = Callable[..., None]
 
 HELP = """Learn what a network's normal traffic looks like, and find the flows that are odd.
 
-Every option is also an ODDFLOW_* variable and a key in the --config file."""
+Every option is also an ODDFLOW_* variable and a key in the --config file. ODDFLOW_*_FILE names a
+file that holds the value, such as a secret."""
 
 
 def run(commands: Iterable[Command], args: list[str] | None = None) -> None:
@@ -48,7 +49,27 @@ def build(commands: Iterable[Command]) -> TyperGroup:
         for key, option in options_of(subcommand).items():
             option.envvar = variable_name(key)
             option.show_envvar = False
+            option.resolve_envvar_value = partial(_variable, option)  # type: ignore[method-assign]
     return group
+
+
+def _variable(option: TyperOption, _: object) -> str | None:
+    """ODDFLOW_X, or what the file ODDFLOW_X_FILE holds. No message here may quote either."""
+    name = str(option.envvar)
+    value, path = os.environ.get(name), os.environ.get(f"{name}_FILE")
+    if not path:
+        return value or None
+    if option.type_descriptor.is_path:
+        raise SettingsError(f"{name}_FILE is not a setting: give the path in {name}")
+    if value:
+        raise SettingsError(f"set {name} or {name}_FILE, not both")
+    try:
+        value = Path(path).read_text(encoding="utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise SettingsError(f"{name}_FILE: {path} is not UTF-8 text; save it as UTF-8") from None
+    if not value:  # or a secret that failed to arrive would mean no secret
+        raise SettingsError(f"{name}_FILE: {path} is empty")
+    return value
 
 
 def _with_groups(command: Command) -> Command:
