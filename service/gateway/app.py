@@ -22,6 +22,7 @@ from oddflow.service.gateway.models import model_routes
 from oddflow.service.gateway.routing import CAPTURE_BODY, json_body, problems, read_json
 from oddflow.service.gateway.spool import IN_MEMORY_BYTES
 from oddflow.service.gateway.uploads import Chunk, read_upload
+from oddflow.service.tap.status import TapStatus, taps_on
 from oddflow.service.web import (
     Listener,
     RequestError,
@@ -45,6 +46,12 @@ def gateway_app(gateway: Gateway) -> FastAPI:
     _add_thresholds(app, gateway)
     for routes in (alert_routes, model_routes, console_routes):
         app.include_router(routes(gateway))
+
+    @app.get("/taps", responses=problems(503))
+    def read_taps() -> list[TapStatus]:
+        """The interfaces, pipes and folders that are being read now."""
+        return taps_on(gateway.bus)
+
     return app
 
 
