@@ -1,0 +1,50 @@
+"""Gathers the flows of one finding between its reports."""
+
+from oddflow.models.hosts import traits
+from oddflow.models.hosts.index import enter, find
+from oddflow.models.hosts.measures import BEACON, HOUR, REPEATS, SECOND
+from oddflow.models.hosts.state import EXAMPLES
+from oddflow.traffic.jit import Record, inline, kernel
+
+_SILENT_BEATS = 6  # a beacon's case ends after so many, and any other after an hour
+
+
+@inline
+def _goes_on(case: Record, time_ns: int) -> bool:
+    patience = max(HOUR, _SILENT_BEATS * case.evidence[0].period * SECOND)
+    near = case.first_ns - patience <= time_ns <= case.last_ns + patience
+    return bool(near or case.pending)
+
+
+@inline
+def is_open(state: Record, key: int, time_ns: int) -> bool:
+    row = find(state, state.cases_table, key)
+    return row != 0 and _goes_on(state.cases[row], time_ns)
+
+
+@kernel
+def file(
+    state: Record, key: int, evidence: Record, flow: Record, novel: bool, marked: bool
+) -> None:
+    """Adds a flow to its case. A new case starts with all the flows that led to it."""
+    time_ns = traits.start(flow)
+    row, new = enter(state, state.cases_table, key, time_ns, int(evidence.score))
+    case = state.cases[row]
+    flows = evidence.flows if evidence.measure == BEACON else 1
+    if new or not _goes_on(case, time_ns):
+        state.cases[row] = state.cases[0]
+        # A contact's first flow is no repeat, so its tally lacks it.
+        flows = evidence.flows + (evidence.measure == REPEATS)
+        case.contacts, case.marked = flows, evidence.marked
+        case.first_ns, case.last_ns = evidence.first_ns, time_ns
+    else:
+        case.contacts += novel
+        case.marked += marked
+    case.flows += flows
+    case.pending += flows
+    case.first_ns, case.last_ns = min(case.first_ns, time_ns), max(case.last_ns, time_ns)
+    case.examples[case.shown % EXAMPLES] = flow
+    case.shown += 1
+    if evidence.score > case.evidence[0].score:
+        case.evidence[0] = evidence
+        case.usual[0] = state.notes[evidence.note]
