@@ -21,8 +21,13 @@ def display_name(path: Path) -> str:
     return name if name.isprintable() else ascii(name)
 
 
-def read_chunks(path: Path, size: int, stop: threading.Event | None = None) -> Iterator[bytes]:
-    """Pieces of about `size` bytes, or what a pipe had, until the end or until `stop` is set."""
+def read_chunks(
+    path: Path, size: int, stop: threading.Event | None = None, silences: bool = False
+) -> Iterator[bytes]:
+    """Pieces of about `size` bytes, or what a pipe had, until the end or until `stop` is set.
+
+    With `silences`, a pipe that has nothing gives an empty piece now and then.
+    """
     with closing(Prefetch(_reads(path, size))) as reads:
         last = False
         while not reads.ended and not last:
@@ -34,7 +39,7 @@ def read_chunks(path: Path, size: int, stop: threading.Event | None = None) -> I
                     break
                 parts.append(part)
                 gathered += len(part)
-            if parts:
+            if parts or silences:
                 yield b"".join(parts)
         if reads.error:
             raise reads.error

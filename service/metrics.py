@@ -22,7 +22,9 @@ from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Met
 from prometheus_client.registry import Collector
 
 from oddflow.models.results import DETECTORS, Results
+from oddflow.service.books import Books, Count, is_flow, is_window
 from oddflow.service.bus import Bus, UnavailableError
+from oddflow.traffic.reasons import REASONS
 
 if TYPE_CHECKING:
     from oddflow.traffic.stream import Summary
@@ -32,6 +34,9 @@ BATCH_FLOWS = tuple(4**power for power in range(10))
 SCORES = (0.25, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 6.0, 8.0, 12.0)
 NETWORKS = [column for column, name in enumerate(DETECTORS) if name != "neighbours"]
 PROTOCOLS = {1: "ICMP", 6: "TCP", 17: "UDP", 58: "IPv6-ICMP", 132: "SCTP"}
+PROTOCOL_LABELS = [*PROTOCOLS.values(), "other"]
+_LABEL_OF_PROTOCOL = np.full(256, len(PROTOCOLS))
+_LABEL_OF_PROTOCOL[list(PROTOCOLS)] = range(len(PROTOCOLS))
 
 
 class Metrics:
@@ -44,14 +49,20 @@ class Metrics:
         self.registry.register(self._scores)
 
         self.packets = self.counter("packets", "Packets read.")
+        self.used = self.counter("packets_in_flows", "Packets that joined a flow.")
         self.skipped = self.counter("packets_skipped", "Packets that joined no flow.", "reason")
-        self.flows = self.counter("flows", "Flows assembled.")
+        for reason in REASONS.values():
+            self.skipped.labels(reason)
+        self.books = Books(self)
         self.early = self.counter("heads_early", "Heads sent early, as their pool was full.")
+        self.lost_windows = self.counter("windows_unfinished", "Windows given up by a full pool.")
         self.evicted = self.counter("flows_evicted", "Open flows dropped from a full table.")
-        self.results = self.counter("results", "Results received from workers.")
         self.resent = self.counter("batches_resent", "Batches that the bus had lost.")
 
-        self.scored = self.counter("flows_scored", "Flows scored.")
+        self.scored = self.counter("flows_scored", "Flows given their final result.", "protocol")
+        self.provisional_scored = self.counter("provisional_scored", "Provisional results.")
+        self.windows_scored = self.counter("windows_scored", "Later windows of long flows scored.")
+        self.window_anomalies = self.counter("window_anomalies", "Anomalous later windows.")
         self.degraded = self.counter(
             "flows_without_networks", "Tap flows that only the neighbour detector had time for."
         )
@@ -59,6 +70,10 @@ class Metrics:
             "anomalies", "Anomalous flows, by the detector that scored highest.",
             "detector", "protocol",
         )  # fmt: skip
+        for protocol in PROTOCOL_LABELS:
+            self.scored.labels(protocol)
+            for detector in DETECTORS:
+                self.anomalies.labels(detector, protocol)
         self.reclaimed = self.counter("batches_reclaimed", "Batches taken up for another try.")
         self.set_aside = self.counter("batches_set_aside", "Batches given up on.", "reason")
         self.lag = self.histogram(
@@ -78,14 +93,22 @@ class Metrics:
         self.write_errors = self.counter("write_errors", "Failed writes of state.", "what")
 
     def count_scored(self, results: Results) -> None:
-        self.scored.inc(len(results))
-        self._scores.observe(results.score)
-        self.degraded.inc(int(np.isnan(results.scores[:, NETWORKS]).all(axis=1).sum()))
-        odd = results.anomalous == 1
+        """Each flow counts once, by its final head. Other heads have counters of their own."""
+        final, odd = is_flow(results.flows), results.anomalous == 1
+        count = Count.of(results.flows)
+        self.provisional_scored.inc(count.provisional)
+        self.windows_scored.inc(count.windows)
+        self.window_anomalies.inc(int((odd & is_window(results.flows)).sum()))
+        self._scores.observe(results.score[final])
+        self.degraded.inc(int((np.isnan(results.scores[:, NETWORKS]).all(axis=1) & final).sum()))
+        labels = _LABEL_OF_PROTOCOL[results.flows["proto"]]
+        for label, flows in enumerate(np.bincount(labels[final]).tolist()):
+            self.scored.labels(PROTOCOL_LABELS[label]).inc(flows)
+        odd &= final
         leaders = np.nan_to_num(results.scores[odd], nan=-np.inf).argmax(axis=1)
-        pairs = Tally(zip(leaders.tolist(), results.flows["proto"][odd].tolist(), strict=True))
-        for (leader, proto), count in pairs.items():
-            self.anomalies.labels(DETECTORS[leader], PROTOCOLS.get(proto, "other")).inc(count)
+        pairs = Tally(zip(leaders.tolist(), labels[odd].tolist(), strict=True))
+        for (leader, label), flows in pairs.items():
+            self.anomalies.labels(DETECTORS[leader], PROTOCOL_LABELS[label]).inc(flows)
 
     def counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(f"oddflow_{name}_total", text, labels, registry=self.registry)
@@ -107,17 +130,25 @@ class TrafficMeter:
         self._seen: dict[Counter, int] = {}
 
     def update(self, summary: Summary) -> None:
-        metrics = self._metrics
-        totals = {
-            metrics.packets: summary.packets,
-            metrics.flows: summary.flows,
-            metrics.early: summary.early_heads,
-            metrics.evicted: summary.evicted_flows,
-        }
-        totals |= {metrics.skipped.labels(why): count for why, count in summary.skipped.items()}
+        totals = self._totals(summary)
         for counter, total in totals.items():
             counter.inc(total - self._seen.get(counter, 0))
         self._seen |= totals
+
+    def start_from(self, summary: Summary) -> None:
+        """Leave out what an earlier process has counted."""
+        self._seen = self._totals(summary)
+
+    def _totals(self, summary: Summary) -> dict[Counter, int]:
+        metrics = self._metrics
+        totals = {
+            metrics.packets: summary.packets,
+            metrics.used: summary.packets_in_flows,
+            metrics.early: summary.early_heads,
+            metrics.lost_windows: summary.lost_windows,
+            metrics.evicted: summary.evicted_flows,
+        }
+        return totals | {metrics.skipped.labels(why): n for why, n in summary.skipped.items()}
 
 
 class _ScoreHistogram(Collector):

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import count
-from uuid import uuid4
 
 from oddflow.errors import OddflowError
 from oddflow.service import messages
 from oddflow.service.backlog import Backlog
+from oddflow.service.books import SET_ASIDE, Count
 from oddflow.service.bus import (
     ALERTING_LANES,
     Bus,
-    Message,
     OverloadError,
     Queue,
     UnavailableError,
 )
 from oddflow.service.findings import Origin
 from oddflow.service.fleet import Fleet
+from oddflow.service.flight import Flight
 from oddflow.service.loops import RETRY_SECONDS, Trouble
 from oddflow.service.metrics import Metrics
 from oddflow.traffic.heads import HEAD_PACKETS, Heads
@@ -41,20 +39,15 @@ TAP_BACKLOG_BATCHES = 2048
 UNWATCHED_BATCH = 4096
 REPLY_SECONDS = 0.2
 FLEET_SECONDS = 0.5
-# After this long without a reply, ask whether the bus still has the batches.
-AUDIT_SECONDS = 1.0
 
 
 class ModelChangedError(OddflowError):
     """The packets were cut for a model that needs fewer bytes than the one now in use."""
 
 
-@dataclass
-class _Sent:
-    message: Message
-    lane: Queue
-    entry: str | None = None  # None while it is not on the bus
-    reply: messages.Reply | None = None
+def batch_flows_for(fleet: Fleet) -> int:
+    slowest = min(worker.flows_per_second for worker in fleet.workers)
+    return min(max(int(slowest * BATCH_SECONDS), SMALLEST_BATCH), LARGEST_BATCH)
 
 
 class Pipeline:
@@ -84,13 +77,14 @@ class Pipeline:
         self._patience = patience
         self._rate = false_alarm_rate
         self._origin = origin
-        self._inbox = uuid4().hex
-        self._tickets = count()
-        self._sent: dict[str, _Sent] = {}  # by ticket, oldest first
+        self._flight = Flight(bus, metrics)
+        self._sent = self._flight.sent
+        self._counts: dict[str, Count] = {}  # of the batches that are waited for, by ticket
+        self._first = True
+        self._closed = False
         self._batch_flows = SMALLEST_BATCH
         self._window = BATCHES_FOR_EACH_WORKER
         self._fleet_due = 0.0
-        self._audit_due = time.monotonic() + AUDIT_SECONDS
 
     @property
     def finished(self) -> bool:
@@ -113,8 +107,11 @@ class Pipeline:
                 worked_at = time.monotonic()
             while self._sent and (oldest := next(iter(self._sent.values()))).reply:
                 del self._sent[oldest.message.ticket]
-                self._metrics.results.inc(len(oldest.reply.results))
+                count = self._counts.pop(oldest.message.ticket, Count())
+                self._metrics.books.settle(count, SET_ASIDE if oldest.reply.header.error else None)
                 yield oldest.reply
+        if self._closed:  # perhaps by another thread, while a batch was being cut
+            self._stop_waiting()
         if self.finished and self._backlog.source.error:
             raise self._backlog.source.error
 
@@ -126,14 +123,17 @@ class Pipeline:
                 sent.lane, sent.entry, sent.reply = Queue.FILE, None, None
         self._batch_flows = max(self._batch_flows, UNWATCHED_BATCH)
         while not self.finished:
-            self._put()
+            self._flight.put()
             self._sent.clear()
+            self._stop_waiting()
             self._backlog.fill(self._batch_flows)
             if self._backlog.flows:
                 self._cut()
 
     def close(self) -> None:
+        self._closed = True
         self._backlog.source.close()
+        self._stop_waiting()
 
     def _step(self) -> None:
         """No fault stops the rest: a tap is read, and replies collected, whatever else is away."""
@@ -152,16 +152,15 @@ class Pipeline:
             self._send()
         finally:
             if self._sent:
-                self._collect(0 if self._could_send_more() else REPLY_SECONDS)
+                self._flight.collect(0 if self._could_send_more() else REPLY_SECONDS)
         self._send()  # so that the workers are busy while the caller writes out the replies
-        if time.monotonic() > self._audit_due:
-            self._audit()
+        self._flight.audit()
 
     def _send(self) -> None:
         while self._backlog.is_due(self._batch_flows) and self._has_room():
             self._cut()
             self._backlog.fill(self._batch_flows, wait=0)
-        self._put()
+        self._flight.put()
 
     def _watch_fleet(self) -> None:
         if time.monotonic() < self._fleet_due:
@@ -169,8 +168,7 @@ class Pipeline:
         fleet = Fleet.on(self._bus)
         if fleet.snap_bytes > self._snap_bytes:
             raise ModelChangedError("a new model needs more of each packet; start again")
-        slowest = min(worker.flows_per_second for worker in fleet.workers)
-        flows = min(max(int(slowest * BATCH_SECONDS), SMALLEST_BATCH), LARGEST_BATCH)
+        flows = batch_flows_for(fleet)
         self._batch_flows = max(flows, UNWATCHED_BATCH) if self._lane is Queue.TAP else flows
         self._window = BATCHES_FOR_EACH_WORKER * len(fleet.workers)
         self._fleet_due = time.monotonic() + FLEET_SECONDS
@@ -192,35 +190,14 @@ class Pipeline:
         """Make the next batch from the oldest unsent flows."""
         fitting = LARGEST_BATCH_BYTES // (HEAD_PACKETS * self._snap_bytes)
         batch = self._backlog.take(min(self._batch_flows, fitting))
-        number = next(self._tickets)
-        small = self._lane is Queue.UPLOAD and number == 0 and len(batch) <= QUICK_FLOWS
+        small = self._lane is Queue.UPLOAD and self._first and len(batch) <= QUICK_FLOWS
+        self._first = False
         body = messages.encode_batch(batch, self._snap_bytes, time.time(), self._rate, self._origin)
-        message = Message(f"{self._inbox}-{number}", self._inbox, body)
-        self._sent[message.ticket] = _Sent(message, Queue.QUICK if small else self._lane)
+        ticket = self._flight.add(Queue.QUICK if small else self._lane, body)
+        self._counts[ticket] = count = Count.of(batch.flows)
+        self._metrics.books.open(count.flows)
+        self._metrics.books.enter(count)
 
-    def _put(self) -> None:
-        for sent in self._sent.values():
-            if sent.entry is None and sent.reply is None:
-                sent.entry = self._bus.put(sent.lane, sent.message)
-
-    def _collect(self, wait: float) -> None:
-        for body in self._bus.replies(self._inbox, wait):
-            reply = messages.decode_reply(body)
-            if sent := self._sent.get(reply.header.ticket):  # a second reply finds nothing to fill
-                sent.reply = sent.reply or reply
-                if sent is next(iter(self._sent.values())):
-                    self._audit_due = time.monotonic() + AUDIT_SECONDS
-
-    def _audit(self) -> None:
-        """Finishing a batch and replying are one step, so one that is gone unanswered was lost."""
-        gone = [
-            sent
-            for sent in self._sent.values()
-            if sent.entry and not sent.reply and not self._bus.holds(sent.lane, sent.entry)
-        ]
-        self._collect(0)
-        for sent in gone:
-            if sent.reply is None:
-                sent.entry = None
-                self._metrics.resent.inc()
-        self._audit_due = time.monotonic() + AUDIT_SECONDS
+    def _stop_waiting(self) -> None:
+        for ticket in list(self._counts):
+            self._metrics.books.leave(self._counts.pop(ticket, Count()))

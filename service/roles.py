@@ -7,7 +7,7 @@ import logging
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ from oddflow.service.bus import Bus, UnavailableError
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.loops import log
 from oddflow.service.metrics import Metrics
+from oddflow.service.tap.connections import OwnConnections
 
 if TYPE_CHECKING:
     from oddflow.service.worker import ScoringWorker
@@ -38,6 +39,12 @@ def _open_redis(url: str) -> Bus:
     bus = RedisBus(url)
     bus.check()
     return bus
+
+
+def own_connections(bus: Bus, receivers: Sequence[tuple[str, int]] = ()) -> OwnConnections:
+    """Those of this process: to Redis, and to the receivers of its alerts."""
+    redis = getattr(bus, "addresses", list)
+    return OwnConnections(bus, lambda: [*redis(), *receivers])
 
 
 def become_service() -> threading.Event:

@@ -1,13 +1,14 @@
 """`oddflow serve`, and its roles as processes of their own: `gateway`, `worker` and `capture`."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from oddflow.cli.options import (
-    Captures,
     Device,
     DeviceOption,
     FalseAlarmRateOption,
@@ -17,11 +18,12 @@ from oddflow.cli.options import (
     TzspPortsOption,
     traffic_options,
 )
+from oddflow.errors import OddflowError
 from oddflow.service.alerts.options import AlertOptions
 from oddflow.service.learning.options import LearningOptions
 from oddflow.service.limits import MEBIBYTE, Limits
 from oddflow.service.outputs.options import OutputOptions
-from oddflow.service.tap.options import TapOptions
+from oddflow.service.tap.options import TapOptions, check_tap
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
     from oddflow.service.bus import Bus
     from oddflow.service.gateway.core import Gateway
     from oddflow.service.metrics import Metrics
+    from oddflow.service.tap.connections import OwnConnections
+    from oddflow.service.tap.live import Tap
     from oddflow.service.web import Listener
     from oddflow.service.worker import ScoringWorker
 
@@ -99,19 +103,39 @@ def serve(
     outputs: OutputOptions,
     http: GatewayOptions,
     redis: Annotated[str | None, _REDIS] = None,
+    pipe: Annotated[
+        Path | None,
+        typer.Argument(metavar="[PIPE]", help="A live capture: - for standard input, or a FIFO."),
+    ] = None,
 ) -> None:
-    """Run the gateway and a scoring worker in one process."""
+    """Run the gateway, a scoring worker and, if one is named, a tap in one process."""
+    pipes = [pipe] if pipe else []
+    check_tap(tap, pipes, only_pipes=True)
+
     from oddflow.service import roles
     from oddflow.service.gateway.app import answering
+    from oddflow.service.state import open_state
     from oddflow.service.web import Listener
 
     listener = Listener.bind(http.host, http.port, http.token)
     bus, metrics = roles.start(redis)
-    front = _gateway(bus, metrics, http, alerting, learning, outputs)
+    state = open_state(http.state)
+    own = roles.own_connections(bus, outputs.receivers())
+    front = _gateway(bus, metrics, state, http, alerting, learning, outputs)
+    reader = _tap(bus, metrics, own, tap, pipes, state, http.tzsp_ports, math.inf)
     scorer = _worker(bus, metrics, scoring)
     stop = roles.become_service()
-    with roles.working(scorer, stop), answering(front, listener):
-        stop.wait()
+    failure = None
+    with own.announcing(), roles.working(scorer, stop):
+        if reader:
+            reader.open()  # so that a service which says that it is ready misses no packet
+        with answering(front, listener):
+            try:
+                reader.run(stop) if reader else stop.wait()
+            except OddflowError as error:
+                failure = error  # raised here, it would cut short the alerts for the last flows
+    if failure:
+        raise failure
 
 
 def gateway(
@@ -124,13 +148,14 @@ def gateway(
     """Answer HTTP, keep alerts and learn, for workers on Redis."""
     from oddflow.service import roles
     from oddflow.service.gateway.app import answering
+    from oddflow.service.state import open_state
     from oddflow.service.web import Listener
 
     listener = Listener.bind(http.host, http.port, http.token)
     bus, metrics = roles.start(redis)
-    front = _gateway(bus, metrics, http, alerting, learning, outputs)
+    front = _gateway(bus, metrics, open_state(http.state), http, alerting, learning, outputs)
     stop = roles.become_service()
-    with answering(front, listener):
+    with roles.own_connections(bus, outputs.receivers()).announcing(), answering(front, listener):
         stop.wait()
 
 
@@ -148,27 +173,36 @@ def worker(
     bus, metrics = roles.start(redis)
     scorer = _worker(bus, metrics, scoring)
     stop = roles.become_service()
-    with _reporting(listener, metrics, scorer.check_ready), roles.working(scorer, stop):
+    with (
+        roles.own_connections(bus).announcing(),
+        _reporting(listener, metrics, scorer.check_ready),
+        roles.working(scorer, stop),
+    ):
         stop.wait()
 
 
 def capture(
-    captures: Captures,
     redis: Redis,
-    live: Annotated[
-        bool,
-        typer.Option(
-            "--live",
-            help="The input is a tap, such as `tcpdump -U -w -`. If it outruns the workers, "
-            "the networks see only its most suspicious flows.",
+    tap: TapOptions,
+    captures: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[CAPTURE]...", help="Capture files, folders of them, or - for standard input."
         ),
-    ] = False,
+    ] = None,
     wait: Annotated[
         float | None,
         typer.Option(
             metavar="S",
             min=0,
-            help="How long to wait for Redis or a worker.  [default: 60; with --live, for ever]",
+            help="How long to wait for Redis or a worker.  [default: 60; for a tap, for ever]",
+        ),
+    ] = None,
+    state: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Where --follow keeps its position.  [default: the user's state folder]",
         ),
     ] = None,
     metrics_port: MetricsPort = None,
@@ -176,22 +210,55 @@ def capture(
     token: TokenOption = None,
     tzsp_ports: TzspPortsOption = None,
 ) -> None:
-    """Put the flows of captures on Redis. A gateway writes the odd ones to eve.json."""
+    """Put the flows of a tap, or of captures, on Redis. A gateway makes alerts of them."""
+    paths = captures or []
+    check_tap(tap, paths, only_pipes=False)
+
     from oddflow.cli.tables import show_summary
     from oddflow.service import roles
+    from oddflow.service.fleet import Fleet
     from oddflow.service.tap.worker import CaptureWorker
 
     listener = _metrics_listener(host, metrics_port, token)
     bus, metrics = roles.start(redis)
-    reader = CaptureWorker(bus, metrics, captures, traffic_options(tzsp_ports), live, wait)
+    own = roles.own_connections(bus)
+    reader: Tap | CaptureWorker | None = None
+    if tap.live or not paths:
+        patience = math.inf if wait is None else wait
+        reader = _tap(bus, metrics, own, tap, paths, state, tzsp_ports, patience)
+    reader = reader or CaptureWorker(bus, metrics, paths, traffic_options(tzsp_ports), wait)
     stop = roles.become_service()
-    with _reporting(listener, metrics, reader.check_ready):
-        show_summary(reader.run(stop))
+    with own.announcing():
+        if not isinstance(reader, CaptureWorker):
+            reader.open()
+        with _reporting(listener, metrics, lambda: Fleet.on(bus)):
+            show_summary(reader.run(stop))
+
+
+def _tap(
+    bus: "Bus",
+    metrics: "Metrics",
+    own: "OwnConnections",
+    options: TapOptions,
+    pipes: list[Path],
+    state: Path | None,
+    tzsp_ports: list[int] | None,
+    patience: float,
+) -> "Tap | None":
+    if not (options.interface or options.follow or pipes):
+        return None
+    from oddflow.service.tap.choice import source_for
+    from oddflow.service.tap.live import Tap
+
+    traffic = traffic_options(tzsp_ports)
+    source = source_for(options, pipes, state, metrics, traffic)
+    return Tap(bus, metrics, source, own, traffic, options.buffer_mib * MEBIBYTE, patience)
 
 
 def _gateway(
     bus: "Bus",
     metrics: "Metrics",
+    state: Path,
     http: GatewayOptions,
     alerting: AlertOptions,
     learning: LearningOptions,
@@ -199,9 +266,7 @@ def _gateway(
 ) -> "Gateway":
     from oddflow.service.gateway.core import Gateway
     from oddflow.service.monitor import Monitor
-    from oddflow.service.state import open_state
 
-    state = open_state(http.state)
     monitor = Monitor(bus, state, metrics, alerting, learning, outputs)
     front = Gateway(bus, state, metrics, traffic_options(http.tzsp_ports), http.limits, monitor)
     front.warm_up()

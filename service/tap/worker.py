@@ -1,8 +1,7 @@
-"""The capture worker: captures in, batches of flow heads onto the bus."""
+"""The capture worker for files: captures in, batches of flow heads onto the bus."""
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,31 +33,25 @@ class CaptureWorker:
         metrics: Metrics,
         paths: Sequence[Path],
         options: TrafficOptions,
-        live: bool = False,
         patience: float | None = None,
     ) -> None:
         self._bus = bus
         self._metrics = metrics
         self._reader = CaptureReader(paths, options)
-        self._lane = Queue.TAP if live else Queue.FILE
-        usual = math.inf if live else FILE_PATIENCE_SECONDS
-        self._patience = usual if patience is None else patience
-
-    def check_ready(self) -> Fleet:
-        return Fleet.on(self._bus)
+        self._patience = FILE_PATIENCE_SECONDS if patience is None else patience
 
     def run(self, stop: threading.Event) -> dict[str, Any]:
         """Returns a summary when every flow is scored, or is on the bus after `stop`."""
-        fleet = persist(self.check_ready, self._patience, stop)
+        fleet = persist(lambda: Fleet.on(self._bus), self._patience, stop)
         self._reader.options = replace(self._reader.options, snap_bytes=fleet.snap_bytes)
         pipeline = Pipeline(
             self._bus,
             self._metrics,
             self._reader.read(stop, TrafficMeter(self._metrics).update),
-            lane=self._lane,
+            lane=Queue.FILE,
             snap_bytes=fleet.snap_bytes,
             patience=self._patience,
-            origin=Origin.TAP if self._lane is Queue.TAP else Origin.FILE,
+            origin=Origin.FILE,
         )
         log.info("capturing for model %s", fleet.newest.model)
         tally = Tally(fleet.newest.model, fleet.newest.card["calibrated"])

@@ -1,0 +1,194 @@
+"""A tap at work: one thread reads the source, one sends the heads, and one tells the others."""
+
+from __future__ import annotations
+
+import socket
+import threading
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+
+from oddflow.errors import OddflowError
+from oddflow.models.presets import PRESETS
+from oddflow.service.books import Count
+from oddflow.service.bus import Bus, Group, Queue, UnavailableError
+from oddflow.service.loops import log, repeating
+from oddflow.service.metrics import Metrics, TrafficMeter
+from oddflow.service.tap import triage
+from oddflow.service.tap.connections import Connection, OwnConnections
+from oddflow.service.tap.health import Health
+from oddflow.service.tap.outbox import Outbox
+from oddflow.service.tap.sender import Sender
+from oddflow.service.tap.sieve import TapSieve
+from oddflow.service.tap.source import STEP_SECONDS, Source
+from oddflow.service.tap.status import TapStatus
+from oddflow.service.tap.worker import FLUSH_SECONDS
+from oddflow.traffic.decode import FRAME
+from oddflow.traffic.heads import Heads, first_seen
+from oddflow.traffic.links import LINK, RAW_IP
+from oddflow.traffic.options import PROVISIONAL_SECONDS, TrafficOptions
+from oddflow.traffic.stream import FlowStream
+from oddflow.traffic.table import FIRST_SIZE
+
+# A tap keeps enough of each packet for any model, and cuts it when it is sent. So it can start
+# before a worker does, and a new model loses none of the flows that are open.
+KEPT_BYTES = max(preset.snap_bytes for preset in PRESETS.values())
+# A tap that loses something says so this often at most.
+COMPLAINT_SECONDS = 60.0
+
+
+class Tap:
+    """`patience` is how long it outlasts the absence of the bus or of every scoring worker."""
+
+    def __init__(
+        self,
+        bus: Bus,
+        metrics: Metrics,
+        source: Source,
+        own: OwnConnections,
+        options: TrafficOptions,
+        buffer_bytes: int,
+        patience: float,
+    ) -> None:
+        options = replace(options, snap_bytes=KEPT_BYTES, provisional_seconds=PROVISIONAL_SECONDS)
+        self._bus = bus
+        self._source = source
+        self._own = own
+        self._name = uuid4().hex
+        self._books = metrics.books
+        self._meter = TrafficMeter(metrics)
+        self._health = Health(metrics, source.name)
+        self._sieve = TapSieve()
+        self._left_out: set[Connection] = set()
+        self._stream = FlowStream(options, self._sieve)
+        self._recalled = self._stream.summary()
+        self._outbox = Outbox(self._books, buffer_bytes, source.patient)
+        lane = Queue.FILE if source.patient else Queue.TAP
+        self._sender = Sender(bus, metrics, self._outbox, lane, KEPT_BYTES, patience)
+        self._packets = self._opened = 0
+        self._dropped = metrics.counter("packets_dropped", "Lost before being read.", "reason")
+        self._counted_drops = dict.fromkeys(source.dropped, 0)
+        self._fragments = metrics.gauge("fragments_waiting", "Fragments that await their first.")
+        metrics.gauge("tap_up", "1 while the tap can read.").set_function(lambda: source.up)
+        self._complained = (0, 0)
+        self._complaint_due = 0.0
+        _warm_up(options)
+        self._keep_books()
+
+    def open(self) -> None:
+        """From here on packets are kept for `run`, unless the source or the bus is away."""
+        self._meet()
+        self._source.open()
+
+    def run(self, stop: threading.Event) -> dict[str, Any]:
+        """Returns a summary once the input has ended and is scored, or is on the bus after `stop`.
+
+        After a fault in the input, the flows before it are scored first.
+        """
+        try:
+            with (
+                repeating("the tap's heartbeat", self._beat, self._bus.lease / 12),
+                ThreadPoolExecutor(1, "tap") as thread,
+            ):
+                reading = thread.submit(self._read, stop)
+                try:
+                    while not (reading.done() and (stop.is_set() or self._sender.idle)):
+                        self._sender.step()
+                except BaseException:
+                    stop.set()
+                    raise
+            self._sender.hand_over(FLUSH_SECONDS)
+        finally:
+            with suppress(UnavailableError):
+                self._bus.announce(self._name, None, Group.TAPS)
+        reading.result()
+        return asdict(self._stream.summary()) | {
+            "packets": self._packets,
+            "flows": self._stream.summary().flows - self._recalled.flows,
+        }
+
+    def _read(self, stop: threading.Event) -> None:
+        source, stream = self._source, self._stream
+        source.recall(stream, stop)
+        self._recalled = stream.summary()
+        self._opened = self._recalled.flows
+        self._meter.start_from(self._recalled)
+        try:
+            while not stop.is_set() and not source.ended:
+                if source.patient and self._outbox.full:
+                    stop.wait(STEP_SECONDS)
+                else:
+                    self._take_in(source.step(stream))
+            self._take_in(source.finish(stream))
+        except OddflowError:
+            self._take_in(stream.finish())
+            raise
+
+    def _take_in(self, batches: Iterable[Heads]) -> None:
+        for heads in filter(len, batches):
+            natures = triage.natures(heads)
+            self._health.see_flows(natures[first_seen(heads.flows)])
+            self._keep_books()
+            self._books.enter(Count.of(heads.flows))
+            self._outbox.add(heads, natures != triage.ATTEMPT)
+        self._health.see_cuts(self._sieve.cuts, self._sender.needed_bytes)
+        self._keep_books()
+        if mark := self._source.mark():
+            self._sender.after(mark)
+
+    def _keep_books(self) -> None:
+        summary = self._stream.summary()
+        self._meter.update(summary)
+        self._books.open(summary.opened_flows - self._opened)
+        self._opened = summary.opened_flows
+        self._packets = summary.packets - self._recalled.packets
+        placed = summary.packets_in_flows + sum(summary.skipped.values())
+        self._fragments.set(summary.packets - placed)
+        for reason, total in self._source.dropped.items():
+            self._dropped.labels(reason).inc(total - self._counted_drops[reason])
+            self._counted_drops[reason] = total
+
+    def _meet(self) -> None:
+        if (connections := self._own.of_every_role()) != self._left_out:
+            self._sieve.leave_out(connections)
+            self._left_out = connections
+        with suppress(UnavailableError):  # the sender reports that
+            self._source.meet(self._bus)
+
+    def _beat(self) -> None:
+        self._meet()
+        status = TapStatus(
+            name=self._source.name,
+            host=socket.gethostname(),
+            up=self._source.up,
+            packets=self._packets,
+            packets_dropped=self._source.dropped,
+            flows_shed=self._outbox.shed.flows,
+            warnings=self._health.warnings,
+        )
+        lost = sum(status.packets_dropped.values()), status.flows_shed
+        if lost != self._complained and time.monotonic() > self._complaint_due:
+            log.warning("%s: %d packets dropped and %d flows shed so far", status.name, *lost)
+            self._complained, self._complaint_due = lost, time.monotonic() + COMPLAINT_SECONDS
+        with suppress(UnavailableError):
+            self._bus.announce(self._name, status.model_dump_json().encode(), Group.TAPS)
+
+
+def _warm_up(options: TrafficOptions) -> None:
+    """Load or compile the kernels now, with enough flows to make the table grow."""
+    count = 2 * FIRST_SIZE
+    start = bytes.fromhex("4500001c 00000000 40110000 c0000201 c0000202")
+    packets = [start + port.to_bytes(2) + bytes.fromhex("0035 0008 0000") for port in range(count)]
+    frames = np.zeros(count, FRAME)
+    frames["captured"] = frames["length"] = len(packets[0])
+    frames["at"], frames["link_type"] = np.arange(count) * len(packets[0]), RAW_IP[0] - LINK
+    stream = FlowStream(options, TapSieve())
+    data = np.frombuffer(b"".join(packets), np.uint8)
+    for heads in [*stream.feed_frames(data, frames), *stream.advance(1), *stream.finish()]:
+        triage.cut(heads.take(np.flatnonzero(triage.natures(heads))), 1)
