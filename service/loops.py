@@ -17,6 +17,8 @@ log = logging.getLogger("oddflow")
 T = TypeVar("T")
 
 RETRY_SECONDS = 0.25
+# An outage can change its cause: a Redis that comes back may then refuse the password.
+CAUSES_LOGGED = 6
 
 
 class Trouble:
@@ -24,18 +26,19 @@ class Trouble:
 
     def __init__(self, activity: str) -> None:
         self._activity = activity
-        self._failing = False
+        self._causes: set[str] = set()
 
     def report(self, error: Exception) -> None:
-        if not self._failing:
+        cause = str(error) if isinstance(error, UnavailableError) else ""
+        if cause not in self._causes and len(self._causes) < CAUSES_LOGGED:
+            self._causes.add(cause)
             expected = isinstance(error, OddflowError | OSError)
             log.warning("%s waits: %s", self._activity, error, exc_info=not expected)
-        self._failing = True
 
     def clear(self) -> None:
-        if self._failing:
+        if self._causes:
             log.info("%s goes on", self._activity)
-        self._failing = False
+        self._causes.clear()
 
 
 @contextmanager

@@ -17,10 +17,11 @@ from oddflow.errors import OddflowError
 LEASE_SECONDS = 6.0
 # Replies that nobody collects are dropped after this long.
 INBOX_SECONDS = 300.0
-# Producers keep only a few messages in flight, so a queue this long has no live consumer.
-QUEUE_LIMIT = 10_000
+# Each bus has a limit in bytes. This one bounds what many tiny messages cost beyond their bytes.
+QUEUE_LIMIT = 200_000
 # Set-aside batches are kept only to be looked at, and can be large.
 SET_ASIDE_LIMIT = 16
+SET_ASIDE_BYTES = 64 << 20
 
 
 class Queue(StrEnum):
@@ -34,6 +35,15 @@ class Queue(StrEnum):
 
 LANES = (Queue.QUICK, Queue.UPLOAD, Queue.FILE, Queue.TAP)
 ALERTING_LANES = (Queue.FILE, Queue.TAP)
+
+
+def sharing_room(queue: Queue) -> tuple[Queue, ...]:
+    """The queues that count against one limit with this one.
+
+    `finish` never refuses, so a batch needs room for the findings that it will become.
+    """
+    unattended = (*ALERTING_LANES, Queue.FINDINGS)
+    return unattended if queue in unattended else (queue,)
 
 
 class Group(StrEnum):
@@ -65,6 +75,7 @@ class Delivery:
     entry: str
     message: Message
     attempt: int  # counted from 1
+    parcel: str = ""  # where the bus keeps the body, if not in the entry
 
 
 class Bus(Protocol):
@@ -75,7 +86,7 @@ class Bus(Protocol):
     def put(self, queue: Queue, message: Message) -> str:
         """Returns the entry's ID.
 
-        Raises OverloadError if the queue is full, or the findings that it would add to are.
+        Raises OverloadError if the queues that share its room hold too many messages or bytes.
         """
 
     def holds(self, queue: Queue, entry: str) -> bool:

@@ -10,17 +10,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from oddflow.service.bus import (
-    ALERTING_LANES,
     INBOX_SECONDS,
     LEASE_SECONDS,
     QUEUE_LIMIT,
+    SET_ASIDE_BYTES,
     SET_ASIDE_LIMIT,
     Delivery,
     Group,
     Message,
     OverloadError,
     Queue,
+    sharing_room,
 )
+
+# Less than in Redis: here the monitor is never away, and the memory is the service's own.
+ROOM_BYTES = 256 << 20
 
 
 @dataclass
@@ -28,6 +32,10 @@ class _Queue:
     unfinished: dict[str, Delivery] = field(default_factory=dict)
     untaken: deque[str] = field(default_factory=deque)
     lease_ends: dict[str, float] = field(default_factory=dict)
+    size: int = 0  # of the unfinished bodies
+
+    def remove(self, entry: str) -> None:
+        self.size -= len(self.unfinished.pop(entry).message.body)
 
 
 @dataclass
@@ -37,9 +45,12 @@ class _Inbox:
 
 
 class MemoryBus:
-    def __init__(self, lease: float = LEASE_SECONDS, limit: int = QUEUE_LIMIT) -> None:
+    def __init__(
+        self, lease: float = LEASE_SECONDS, limit: int = QUEUE_LIMIT, room: int = ROOM_BYTES
+    ) -> None:
         self.lease = lease
         self._limit = limit
+        self._room = room
         self._changed = threading.Condition()
         self._entries = itertools.count()
         self._queues = {queue: _Queue() for queue in Queue}
@@ -50,9 +61,10 @@ class MemoryBus:
 
     def put(self, queue: Queue, message: Message) -> str:
         with self._changed:
-            depths = self.depths()
-            findings = depths[Queue.FINDINGS] if queue in ALERTING_LANES else 0
-            if max(depths[queue], findings) >= self._limit:
+            states = [self._queues[other] for other in sharing_room(queue)]
+            batches = sum(len(state.unfinished) for state in states)
+            size = sum(state.size for state in states) + len(message.body)
+            if batches >= self._limit or (batches and size > self._room):
                 raise OverloadError("the bus is full")
             return self._append(queue, message)
 
@@ -97,7 +109,7 @@ class MemoryBus:
         with self._changed:
             if state.lease_ends.pop(delivery.entry, None) is None:
                 return False
-            del state.unfinished[delivery.entry]
+            state.remove(delivery.entry)
             if reply:
                 self._reply(delivery.message.inbox, reply)
             if forward:
@@ -143,8 +155,11 @@ class MemoryBus:
         entry = str(next(self._entries))
         state.unfinished[entry] = Delivery(queue, entry, message, attempt=0)
         state.untaken.append(entry)
-        if queue is Queue.SET_ASIDE and len(state.untaken) > SET_ASIDE_LIMIT:
-            del state.unfinished[state.untaken.popleft()]
+        state.size += len(message.body)
+        while queue is Queue.SET_ASIDE and len(state.untaken) > (
+            SET_ASIDE_LIMIT if state.size <= SET_ASIDE_BYTES else 1
+        ):
+            state.remove(state.untaken.popleft())
         self._changed.notify_all()
         return entry
 

@@ -1,25 +1,25 @@
 """The bus on Redis Streams.
 
-Every key carries one hash tag, so the scripts and the reads of several streams stay in one
-slot of a Redis Cluster.
+The queues, inboxes and members carry one hash tag, so on a cluster they keep their order, one read
+waits for them all, and one script finishes a batch. The bytes of the heavy queues, which are nearly
+all the load, go there as parcels: keys that are spread over every master, and that entries name.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
-from urllib.parse import urlsplit
-
-import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
+from uuid import uuid4
 
 from oddflow.service.bus import (
     ALERTING_LANES,
     INBOX_SECONDS,
     LEASE_SECONDS,
     QUEUE_LIMIT,
+    SET_ASIDE_BYTES,
     SET_ASIDE_LIMIT,
     Delivery,
     Group,
@@ -27,243 +27,228 @@ from oddflow.service.bus import (
     OverloadError,
     Queue,
     UnavailableError,
+    scripts,
+    sharing_room,
 )
+from oddflow.service.bus.login import SOCKET_SECONDS, Login
+from oddflow.service.bus.nodes import NodeError, Nodes, Word
+from oddflow.service.loops import log
 from oddflow.settings import SettingsError
 
 PREFIX = "{oddflow}:"
+SIZES = f"{PREFIX}bytes"
 # Leases belong to entries, so all consumers share one name and a dead one leaves nothing behind.
 GROUP = CONSUMER = "oddflow"
-SOCKET_SECONDS = 5.0
 LONGEST_BLOCK_SECONDS = SOCKET_SECONDS / 2
 REPLIES_AT_ONCE = 1024
-
-# KEYS: queue, findings. ARGV: limit, whether findings count, ticket, inbox, body.
-_PUT = """
-local limit = tonumber(ARGV[1])
-if redis.call('XLEN', KEYS[1]) >= limit then return false end
-if ARGV[2] == '1' and redis.call('XLEN', KEYS[2]) >= limit then return false end
-return redis.call('XADD', KEYS[1], '*', 'ticket', ARGV[3], 'inbox', ARGV[4], 'body', ARGV[5])
-"""
-# KEYS: queue, inbox, next queue. ARGV: group, entry, reply, its lifetime, ticket, body, limit.
-_FINISH = """
-if redis.call('XACK', KEYS[1], ARGV[1], ARGV[2]) == 0 then return 0 end
-if ARGV[3] ~= '' then
-    redis.call('RPUSH', KEYS[2], ARGV[3])
-    redis.call('EXPIRE', KEYS[2], ARGV[4])
-end
-if KEYS[3] then
-    redis.call('XADD', KEYS[3], '*', 'ticket', ARGV[5], 'inbox', '', 'body', ARGV[6])
-    if ARGV[7] ~= '0' then redis.call('XTRIM', KEYS[3], 'MAXLEN', ARGV[7]) end
-end
-redis.call('XDEL', KEYS[1], ARGV[2])
-return 1
-"""
-# In a script, so that the body does not cross the network.
-_HOLDS = "return #redis.call('XRANGE', KEYS[1], ARGV[1], ARGV[1])"
-# KEYS: post. ARGV: holder, lease.
-_CLAIM = """
-if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then return 0 end
-redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
-return 1
-"""
+ROOM_BYTES = 1 << 30
+# Shares of Redis's maxmemory at which new batches are refused. Findings that pile up leave room
+# for requests, and those leave room for replies and models.
+ALERTING_SHARE = 0.75
+REQUEST_SHARE = 0.9
+INLINE_QUEUES = (Queue.QUICK, Queue.SET_ASIDE)
+# A process that dies between writing a parcel and its entry leaves a key that nobody deletes.
+PARCEL_SECONDS = 7 * 24 * 3600
+_NO_MEMORY = "the bus is full: Redis is near its maxmemory"
 
 
 class RedisBus:
-    def __init__(self, url: str, lease: float = LEASE_SECONDS, limit: int = QUEUE_LIMIT) -> None:
+    def __init__(
+        self,
+        url: str,
+        lease: float = LEASE_SECONDS,
+        limit: int = QUEUE_LIMIT,
+        room: int = ROOM_BYTES,
+    ) -> None:
         self.lease = lease
         self._limit = limit
-        self._redis: Any = _client(url)
-        options = self._redis.get_connection_kwargs()
-        self._password = options.get("password")
-        self._place = options.get("path") or (
-            f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
-        )
-        self._put = self._redis.register_script(_PUT)
-        self._finish = self._redis.register_script(_FINISH)
-        self._holds = self._redis.register_script(_HOLDS)
-        self._claim = self._redis.register_script(_CLAIM)
+        self._room = room
+        self._login = Login(url)
+        self._nodes = Nodes(self._login)
 
     def check(self) -> None:
         """Refuse now what waiting cannot mend. A Redis that is away may yet come."""
-        with suppress(UnavailableError), self._errors():
-            try:
-                self._redis.ping()
-            except redis.AuthenticationError:
-                raise SettingsError(
-                    f"Redis at {self._place} refused the login; check the password in --redis"
-                ) from None
-            except TypeError:
-                raise SettingsError("--redis has an option that redis-py does not know") from None
+        # Twice, because a Redis that starts between a try and the search for its fault misleads.
+        if self._fault() and (fault := self._fault()):
+            raise SettingsError(fault)
+
+    def addresses(self) -> list[tuple[str, int]]:
+        """The host and port of every node that is known so far. It asks Redis nothing."""
+        return sorted((host, port) for host, port in self._nodes.addresses if port)
 
     def put(self, queue: Queue, message: Message) -> str:
-        alerting = int(queue in ALERTING_LANES)
-        with self._errors():
-            try:
-                entry: bytes | None = self._put(
-                    [_stream(queue), _stream(Queue.FINDINGS)],
-                    [self._limit, alerting, message.ticket, message.inbox, message.body],
-                )
-            except redis.OutOfMemoryError:
-                entry = None
-        if entry is None:
-            raise OverloadError("the bus is full")
-        return entry.decode()
+        share = ALERTING_SHARE if queue in ALERTING_LANES else REQUEST_SHARE
+        # The same name each time, so that trying again and again leaves one parcel.
+        parcel = self._store(queue, message, f"{queue}:{message.ticket}", share)
+        keys = [SIZES, *map(_stream, (queue, *sharing_room(queue)))]
+        limits = self._limit, self._room, share
+        entry: bytes | int = self._run(scripts.PUT, keys, *limits, *_fields(message, parcel))
+        if isinstance(entry, bytes):
+            return entry.decode()
+        self._discard(parcel)
+        raise OverloadError("the bus is full" if entry == scripts.FULL else _NO_MEMORY)
 
     def holds(self, queue: Queue, entry: str) -> bool:
-        with self._errors():
-            return bool(self._holds([_stream(queue)], [entry]))
+        return bool(self._run(scripts.HOLDS, [_stream(queue)], entry))
 
     def depths(self) -> dict[Queue, int]:
-        with self._errors(), self._redis.pipeline(transaction=False) as pipeline:
-            for queue in Queue:
-                pipeline.xlen(_stream(queue))
-            return dict(zip(Queue, pipeline.execute(), strict=True))
+        return dict(zip(Queue, self._run(scripts.DEPTHS, [*map(_stream, Queue)]), strict=True))
 
     def take(self, queues: Sequence[Queue], count: int = 1, wait: float = 0) -> list[Delivery]:
         streams = {_stream(queue): queue for queue in queues}
-        block = _milliseconds(min(wait, LONGEST_BLOCK_SECONDS)) if wait else None
-        for _ in range(2):  # the first try may find that the groups must be made
-            with self._errors(), self._groups():
-                found = self._redis.xreadgroup(
-                    GROUP, CONSUMER, dict.fromkeys(streams, ">"), count, block
-                )
-                return [
-                    _delivery(streams[stream.decode()], entry, fields, attempt=1)
-                    for stream, entries in found
-                    for entry, fields in entries
-                ]
-        return []
+        command: list[Word] = ["XREADGROUP", "GROUP", GROUP, CONSUMER, "COUNT", count]
+        if wait:
+            command += ["BLOCK", _milliseconds(min(wait, LONGEST_BLOCK_SECONDS))]
+        found = self._in_group(*command, "STREAMS", *streams, *">" * len(streams)) or []
+        return self._open(
+            [(streams[key.decode()], 1, *entry) for key, entries in found for entry in entries]
+        )
 
     def reclaim(self, queues: Sequence[Queue]) -> Delivery | None:
         lease = _milliseconds(self.lease)
-        with self._errors(), self._groups():
-            for queue in queues:
-                stream = _stream(queue)
-                for lapsed in self._redis.xpending_range(stream, GROUP, "-", "+", 1, idle=lease):
-                    # XCLAIM checks the idle time again, so only one of several consumers wins.
-                    won = self._redis.xclaim(stream, GROUP, CONSUMER, lease, [lapsed["message_id"]])
-                    for entry, fields in won:
-                        return _delivery(queue, entry, fields, lapsed["times_delivered"] + 1)
+        for queue in queues:
+            group = _stream(queue), GROUP
+            lapsed = self._in_group("XPENDING", *group, "IDLE", lease, "-", "+", 1)
+            for entry, _, _, attempts in lapsed:
+                # XCLAIM checks the idle time again, so only one of several consumers wins.
+                won = self._in_group("XCLAIM", *group, CONSUMER, lease, entry)
+                for delivery in self._open([(queue, attempts + 1, *claimed) for claimed in won]):
+                    return delivery
         return None
 
     def renew(self, deliveries: Sequence[Delivery]) -> None:
-        self._set_idle(deliveries, 0)
+        for queue in {delivery.queue for delivery in deliveries}:
+            self._lend(queue, [each.entry for each in deliveries if each.queue is queue], idle=0)
 
     def release(self, delivery: Delivery) -> None:
-        self._set_idle([delivery], _milliseconds(self.lease))
+        self._lend(delivery.queue, [delivery.entry], self.lease)
 
     def finish(
         self, delivery: Delivery, reply: bytes = b"", forward: tuple[Queue, bytes] | None = None
     ) -> bool:
-        keys = [_stream(delivery.queue), _inbox(delivery.message.inbox)]
-        values: list[str | bytes | int] = [GROUP, delivery.entry, reply, int(INBOX_SECONDS)]
-        if forward:
-            queue, body = forward
-            keys.append(_stream(queue))
-            limit = SET_ASIDE_LIMIT if queue is Queue.SET_ASIDE else 0
-            values += [delivery.message.ticket, body, limit]
-        with self._errors():
-            return bool(self._finish(keys, values))
+        return self._finish(delivery, len(delivery.message.body), reply, forward)
 
     def replies(self, inbox: str, wait: float = 0) -> list[bytes]:
         key = _inbox(inbox)
-        with self._errors():
-            if not wait:
-                return self._redis.lpop(key, REPLIES_AT_ONCE) or []
-            seconds = _milliseconds(min(wait, LONGEST_BLOCK_SECONDS)) / 1000
-            found = self._redis.blmpop(seconds, 1, key, direction="LEFT", count=REPLIES_AT_ONCE)
-            return found[1] if found else []
+        if not wait:
+            return self._call("LPOP", key, REPLIES_AT_ONCE) or []
+        seconds = _milliseconds(min(wait, LONGEST_BLOCK_SECONDS)) / 1000
+        found = self._call("BLMPOP", seconds, 1, key, "LEFT", "COUNT", REPLIES_AT_ONCE)
+        return found[1] if found else []
 
     def announce(self, name: str, status: bytes | None, group: Group = Group.WORKERS) -> None:
-        key = f"{PREFIX}{group}:{name}"
-        with self._errors():
-            if status is None:
-                self._redis.delete(key)
-            else:
-                self._redis.set(key, status, px=_milliseconds(self.lease))
-                self._redis.sadd(f"{PREFIX}{group}", key)
+        if status is None:
+            self._call("HDEL", _members(group), name)
+        else:
+            self._run(scripts.ANNOUNCE, [_members(group)], name, status, _milliseconds(self.lease))
 
     def members(self, group: Group = Group.WORKERS) -> list[bytes]:
-        with self._errors():
-            keys = list(self._redis.smembers(f"{PREFIX}{group}"))
-            statuses = dict(zip(keys, self._redis.mget(keys), strict=True)) if keys else {}
-            if gone := [key for key, status in statuses.items() if status is None]:
-                self._redis.srem(f"{PREFIX}{group}", *gone)
-            return [status for status in statuses.values() if status is not None]
+        return list(self._run(scripts.MEMBERS, [_members(group)]))
 
     def claim(self, post: str, holder: str) -> bool:
-        with self._errors():
-            return bool(self._claim([f"{PREFIX}post:{post}"], [holder, _milliseconds(self.lease)]))
+        key = f"{PREFIX}post:{post}"
+        return bool(self._run(scripts.CLAIM, [key], holder, _milliseconds(self.lease)))
 
     def setting(self, name: str) -> bytes | None:
-        with self._errors():
-            value: bytes | None = self._redis.get(f"{PREFIX}setting:{name}")
-            return value
+        value: bytes | None = self._call("GET", f"{PREFIX}setting:{name}")
+        return value
 
     def set_setting(self, name: str, value: bytes | None) -> None:
         key = f"{PREFIX}setting:{name}"
-        with self._errors():
-            if value is None:
-                self._redis.delete(key)
-            else:
-                self._redis.set(key, value)
+        self._call(*(("DEL", key) if value is None else ("SET", key, value)))
 
-    def _set_idle(self, deliveries: Sequence[Delivery], idle: int) -> None:
-        with self._errors(), self._groups():
-            for queue in {delivery.queue for delivery in deliveries}:
-                entries = [delivery.entry for delivery in deliveries if delivery.queue is queue]
-                # JUSTID leaves the count of deliveries as it is.
-                self._redis.xclaim(
-                    _stream(queue), GROUP, CONSUMER, 0, entries, idle=idle, justid=True
-                )
-
-    @contextmanager
-    def _groups(self) -> Iterator[None]:
-        """On a new or emptied Redis, abandon the block and make the consumer groups."""
+    def _fault(self) -> str | None:
         try:
-            yield
-        except redis.ResponseError as error:
-            if not str(error).startswith(("NOGROUP", "UNBLOCKED")):
+            masters = {address for _, address in self._nodes.masters()}
+            for address in masters or [self._login.address]:
+                for key in (PREFIX, _parcel("", "")) if masters else (PREFIX,):
+                    check = "EVAL", scripts.FORBIDDEN, 0, key, *scripts.COMMANDS
+                    if command := self._nodes.ask(address, *check):
+                        return (
+                            f"Redis at {address} does not give this user enough rights: it needs "
+                            f"{command.decode()} on keys like {{oddflow*"
+                        )
+        except NodeError as failure:
+            if fault := self._login.fault(failure.address, failure.error):
+                return f"Redis at {failure.address} {fault}"
+        return None
+
+    def _finish(
+        self,
+        delivery: Delivery,
+        size: int,
+        reply: bytes = b"",
+        forward: tuple[Queue, bytes] | None = None,
+    ) -> bool:
+        keys = [SIZES, _stream(delivery.queue), _inbox(delivery.message.inbox)]
+        values: list[Word] = [GROUP, delivery.entry, -size, reply, int(INBOX_SECONDS)]
+        parcel = ""
+        if forward:
+            queue, message = forward[0], Message(delivery.message.ticket, "", forward[1])
+            parcel = self._store(queue, message, f"{queue}:{uuid4().hex}", share=0)
+            keys.append(_stream(queue))
+            kept = SET_ASIDE_LIMIT if queue is Queue.SET_ASIDE else 0
+            values += [kept, SET_ASIDE_BYTES, *_fields(message, parcel)]
+        first = bool(self._run(scripts.FINISH, keys, *values))
+        self._discard(delivery.parcel if first else parcel)
+        return first
+
+    def _store(self, queue: Queue, message: Message, name: str, share: float) -> str:
+        """The key of the message's new parcel, or "" if the body belongs in its entry."""
+        if queue in INLINE_QUEUES or not self._nodes.masters():
+            return ""
+        parcel = _parcel(message.ticket, name)
+        if not self._run(scripts.STORE, [parcel], message.body, PARCEL_SECONDS, share):
+            raise OverloadError(_NO_MEMORY)
+        return parcel
+
+    def _discard(self, parcel: str) -> None:
+        if parcel:
+            with suppress(UnavailableError):  # it expires
+                self._nodes.call(parcel, "DEL", parcel)
+
+    def _open(self, entries: Sequence[tuple[Any, ...]]) -> list[Delivery]:
+        """Each is a queue, an attempt, and an entry's ID and fields as Redis gives them."""
+        lent = [_delivery(*entry) for entry in entries]
+        try:
+            return [whole for delivery, size in lent if (whole := self._fetch(delivery, size))]
+        except UnavailableError:
+            # A node that is away is not the batches' fault, so this try does not count.
+            for delivery, _ in lent:
+                uncounted = "RETRYCOUNT", delivery.attempt - 1
+                self._lend(delivery.queue, [delivery.entry], self.lease, *uncounted)
+            raise
+
+    def _fetch(self, delivery: Delivery, size: int) -> Delivery | None:
+        if not delivery.parcel:
+            return delivery
+        if (body := self._nodes.call(delivery.parcel, "GET", delivery.parcel)) is not None:
+            return replace(delivery, message=replace(delivery.message, body=body))
+        # With the entry gone and no reply, a producer sends its batch again.
+        if self._finish(delivery, size) and delivery.queue is Queue.FINDINGS:
+            log.warning("a node of the Redis cluster has lost a batch of findings")
+        return None
+
+    def _lend(self, queue: Queue, entries: Sequence[str], idle: float, *options: Word) -> None:
+        # JUSTID leaves the count of deliveries as it is.
+        claim: list[Word] = ["XCLAIM", _stream(queue), GROUP, CONSUMER, 0, *entries]
+        self._in_group(*claim, "IDLE", _milliseconds(idle), *options, "JUSTID")
+
+    def _in_group(self, *command: Word) -> Any:
+        """On a new or emptied Redis, make the consumer groups first."""
+        try:
+            return self._call(*command)
+        except NodeError as failure:
+            if not str(failure.error).startswith(("NOGROUP", "UNBLOCKED")):
                 raise
-            for queue in Queue:
-                try:
-                    self._redis.xgroup_create(_stream(queue), GROUP, id="0", mkstream=True)
-                except redis.ResponseError as refusal:
-                    if not str(refusal).startswith("BUSYGROUP"):
-                        raise
+        self._run(scripts.MAKE_GROUPS, [*map(_stream, Queue)], GROUP)
+        return self._call(*command)
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except redis.RedisError as error:
-            # Redis quotes the arguments of a command that it does not know.
-            cause = str(error).replace(self._password, "***") if self._password else str(error)
-            raise UnavailableError(f"Redis at {self._place} is unavailable: {cause}") from None
+    def _call(self, *command: Word) -> Any:
+        return self._nodes.call(PREFIX, *command)
 
-
-def _client(url: str) -> redis.Redis:
-    """No message here may quote the URL, or a parser's complaint about it: both hold passwords."""
-    try:
-        parts = urlsplit(url.strip())
-        if "@" not in parts.path + parts.fragment and (parts.password or "@" not in parts.query):
-            return redis.Redis.from_url(
-                parts.geturl() if parts.netloc else url.strip(),
-                protocol=2,
-                socket_timeout=SOCKET_SECONDS,
-                socket_connect_timeout=SOCKET_SECONDS,
-                socket_keepalive=True,
-                # Callers know which commands are safe to repeat; a stale connection in the pool
-                # is replaced before it is used.
-                retry=Retry(NoBackoff(), 0),
-                max_connections=2**31,
-            )
-    except ValueError:
-        pass
-    raise SettingsError(
-        "--redis must look like redis://[:PASSWORD@]HOST[:PORT][/DB], rediss://... or "
-        "unix://PATH, with special characters in the password percent-encoded"
-    )
+    def _run(self, script: str, keys: Sequence[str], *values: Word) -> Any:
+        return self._nodes.call(keys[0], "EVAL", script, len(keys), *keys, *values)
 
 
 def _stream(queue: Queue) -> str:
@@ -274,12 +259,30 @@ def _inbox(name: str) -> str:
     return f"{PREFIX}inbox:{name}"
 
 
+def _members(group: Group) -> str:
+    return f"{PREFIX}members:{group}"
+
+
+def _parcel(ticket: str, name: str) -> str:
+    """A batch and its findings share a node, so a batch that could be read can be finished."""
+    return f"{{oddflow-{zlib.crc32(ticket.encode()):08x}}}:{name}"
+
+
 def _milliseconds(seconds: float) -> int:
     """At least 1, because 0 means for ever."""
     return max(1, round(seconds * 1000))
 
 
-def _delivery(queue: Queue, entry: bytes, fields: dict[bytes, bytes], attempt: int) -> Delivery:
-    ticket, inbox = (fields.get(key, b"").decode(errors="replace") for key in (b"ticket", b"inbox"))
+def _fields(message: Message, parcel: str) -> tuple[Word, ...]:
+    return len(message.body), message.ticket, message.inbox, b"" if parcel else message.body, parcel
+
+
+def _delivery(queue: Queue, attempt: int, entry: bytes, words: list[bytes]) -> tuple[Delivery, int]:
+    """With the size of its body, which a parcel may no longer have."""
+    fields = dict(zip(words[::2], words[1::2], strict=True))
+    ticket, inbox, parcel, size = (
+        fields.get(name, b"").decode(errors="replace")
+        for name in (b"ticket", b"inbox", b"parcel", b"size")
+    )
     message = Message(ticket, inbox, fields.get(b"body", b""))
-    return Delivery(queue, entry.decode(), message, attempt)
+    return Delivery(queue, entry.decode(), message, attempt, parcel), int(size or 0)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,10 +7,27 @@ from hypothesis import strategies as st
 
 from oddflow.models.results import Thresholds
 from oddflow.service import messages
-from oddflow.service.messages import MessageError, decode_batch, decode_reply, encode_batch
-from tests.service.doubles import PortModel, heads_from
+from oddflow.service.findings import Origin
+from oddflow.service.messages import (
+    MessageError,
+    decode_batch,
+    decode_findings,
+    decode_reply,
+    encode_batch,
+    encode_findings,
+)
+from tests.service.doubles import PortModel, findings_from, heads_from
 
 BODY = encode_batch(heads_from([1, 2, 3]), 128, 5.0, 0.01)
+
+
+def findings_with_packets_of(rows):
+    heads, rows = heads_from([1, 99, 3, 50]), np.array(rows, np.intp)
+    whole = findings_from(heads, Origin.FILE)
+    return replace(whole, ticket="t", rows=rows, heads=heads.take(rows % len(heads)))
+
+
+FINDINGS = encode_findings(findings_with_packets_of([1, 3]))
 
 
 def test_a_batch_comes_back_equal_and_fit_for_the_kernels():
@@ -49,15 +68,67 @@ def test_a_batch_that_would_mislead_a_kernel_is_refused(part, name, place, value
         decode_batch(encode_batch(heads, 128, 0))
 
 
+@pytest.mark.parametrize("rows", [[], [1, 3], [0, 1, 2, 3]])
+@pytest.mark.parametrize("rate", [0.01, None])
+def test_findings_come_back_equal(rows, rate):
+    sent = replace(findings_with_packets_of(rows), false_alarm_rate=rate)
+    back = decode_findings(encode_findings(sent))
+    assert (back.ticket, back.model, back.origin) == ("t", sent.model, Origin.FILE)
+    assert (back.false_alarm_rate, back.rows.tolist()) == (rate, rows)
+    assert back.results.reasons == sent.results.reasons
+    for name in ("flows", "score", "scores", "anomalous"):
+        assert np.array_equal(getattr(back.results, name), getattr(sent.results, name))
+    for name in ("flows", "packets", "data"):
+        assert np.array_equal(getattr(back.heads, name), getattr(sent.heads, name))
+
+
+@pytest.mark.parametrize("rows", [[4], [3, 1], [1, 1], [-1]])
+def test_findings_with_packets_of_no_result_are_refused(rows):
+    with pytest.raises(MessageError, match="a flow that it lacks"):
+        decode_findings(encode_findings(findings_with_packets_of(rows)))
+
+
+def test_findings_with_a_wrong_packet_length_are_refused():
+    findings = findings_with_packets_of([1])
+    findings.heads.packets["stored"][0, 0] = 5000
+    with pytest.raises(MessageError, match="lengths"):
+        decode_findings(encode_findings(findings))
+
+
+@pytest.mark.parametrize(
+    ("body", "decode"),
+    [(BODY, decode_findings), (FINDINGS, decode_batch)],
+    ids=["batch", "findings"],
+)
+def test_one_kind_of_message_is_not_taken_for_another(body, decode):
+    with pytest.raises(MessageError, match="damaged header"):
+        decode(body)
+
+
 def test_another_version_is_named():
     with pytest.raises(MessageError, match="another version"):
         decode_batch(BODY[:4] + b"\x63" + BODY[5:])
 
 
-def test_every_cut_is_refused():
-    for length in range(len(BODY)):
+@pytest.mark.parametrize(
+    ("body", "decode"),
+    [(BODY, decode_batch), (FINDINGS, decode_findings)],
+    ids=["batch", "findings"],
+)
+def test_every_cut_is_refused(body, decode):
+    for length in range(len(body)):
         with pytest.raises(MessageError):
-            decode_batch(BODY[:length])
+            decode(body[:length])
+
+
+@given(st.integers(0, len(FINDINGS) - 1), st.integers(0, 255))
+def test_a_changed_byte_of_findings_is_refused_or_harmless(place, value):
+    try:
+        found = decode_findings(FINDINGS[:place] + bytes([value]) + FINDINGS[place + 1 :])
+    except MessageError:
+        return
+    assert found.heads.offsets[-1] == len(found.heads.data)
+    assert np.array_equal(found.heads.flows["flow_id"], found.results.flows["flow_id"][found.rows])
 
 
 @given(st.integers(0, len(BODY) - 1), st.integers(0, 255))

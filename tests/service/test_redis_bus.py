@@ -1,0 +1,302 @@
+"""What only a Redis, or a cluster of them, can do to the bus."""
+
+import socket
+import threading
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from random import Random
+
+import pytest
+
+from oddflow.service.bus import LANES, OverloadError, Queue, UnavailableError
+from oddflow.service.bus.redis import ALERTING_SHARE, PREFIX, RedisBus
+from oddflow.service.loops import persist
+from tests.service.processes import wait_until
+from tests.service.redis_server import RedisCluster, RedisServer, message, round_trip
+
+MEBIBYTE = 1 << 20
+LEASE = 600  # never lapses in a test
+
+
+def fill(bus, queue, size, numbers):
+    """How many batches fit before one is refused. None if none is."""
+    for fitted, number in enumerate(numbers):
+        try:
+            bus.put(queue, message(number, size))
+        except OverloadError:
+            return fitted
+    return None
+
+
+def test_the_bus_comes_back_after_redis_restarts_empty(own_redis):
+    bus = RedisBus(own_redis.url, LEASE, room=20)
+    entry = bus.put(Queue.FILE, message())
+    (before,) = bus.take(LANES)
+    own_redis.stop()
+    with pytest.raises(UnavailableError):
+        bus.take(LANES)
+    own_redis.start()
+    assert not bus.holds(Queue.FILE, entry)
+    assert not bus.finish(before, b"stale")
+    round_trip(bus)
+    own_redis.run("SCRIPT FLUSH")
+    round_trip(bus)
+    assert fill(bus, Queue.FILE, 5, count()) == 4
+
+
+def test_batches_leases_and_their_bytes_outlast_a_restart(program, tmp_path):
+    with RedisServer(program("redis-server"), tmp_path, "--appendonly", "yes") as server:
+        bus = RedisBus(server.url, LEASE, room=1000)
+        assert fill(bus, Queue.TAP, 100, count()) == 10
+        done, held = bus.take(LANES, 2)
+        bus.finish(done, b"reply", (Queue.FINDINGS, bytes(40)))
+        server.stop()
+        server.start()
+        assert fill(bus, Queue.TAP, 20, count(10)) == 3
+        assert bus.replies("inbox") == [b"reply"]
+        assert (bus.finish(done), bus.finish(held)) == (False, True)
+        assert bus.take(LANES)[0].message == message(2, 100)
+
+
+def test_a_queue_that_was_deleted_by_hand_gives_its_room_back(redis_url, shared_redis):
+    bus = RedisBus(redis_url, room=1000)
+    assert fill(bus, Queue.FINDINGS, 100, count()) == 10
+    shared_redis.run("DEL", f"{PREFIX}queue:findings")
+    assert fill(bus, Queue.TAP, 100, range(5)) is None
+    assert fill(bus, Queue.FINDINGS, 100, count()) == 5
+
+
+def test_a_redis_that_is_loading_is_waited_for(own_redis):
+    bus = RedisBus(own_redis.url)
+    for number in range(300):
+        bus.set_setting(str(number), Random(number).randbytes(2048))
+    own_redis.run("SAVE")
+    own_redis.stop()
+    slowly = ["--key-load-delay", "100000", "--loading-process-events-interval-bytes", "1024"]
+    own_redis.start(*slowly, wait=False)
+
+    def loading():
+        with pytest.raises(UnavailableError) as away:
+            bus.put(Queue.TAP, message())
+        return "loading" in str(away.value)
+
+    wait_until(loading)
+    bus.check()
+    own_redis.run("CONFIG SET", "key-load-delay", 0)
+    assert persist(lambda: bus.setting("299"), 60)
+    round_trip(bus)
+
+
+def test_batches_are_refused_before_redis_would_evict(own_redis):
+    most = 16 * MEBIBYTE
+    own_redis.run("CONFIG SET", "maxmemory", most, "maxmemory-policy", "allkeys-lru")
+    bus, numbers = RedisBus(own_redis.url), count()
+    taps = fill(bus, Queue.TAP, 100_000, numbers)
+    assert 0.5 * most < taps * 100_000 < ALERTING_SHARE * most
+    uploads = fill(bus, Queue.UPLOAD, 100_000, numbers)
+    assert uploads > 5
+    with pytest.raises(OverloadError, match="maxmemory"):
+        bus.put(Queue.UPLOAD, message(0, 100_000))
+    assert sum(bus.depths().values()) == taps + uploads
+    assert own_redis.client().info("stats")["evicted_keys"] == 0
+
+
+def test_a_redis_out_of_memory_is_drained(own_redis):
+    bus = RedisBus(own_redis.url, LEASE)
+    bus.put(Queue.TAP, message())
+    own_redis.run("CONFIG SET", "maxmemory", 1)
+    bus.check()
+    with pytest.raises(OverloadError):
+        bus.put(Queue.QUICK, message(1))
+    bus.announce("a", b"A")
+    assert bus.members() == [b"A"]
+    assert bus.claim("monitor", "a")
+    bus.release(bus.take(LANES)[0])
+    assert bus.finish(bus.reclaim(LANES), b"reply", (Queue.FINDINGS, b"odd"))
+    assert bus.replies("inbox") == [b"reply"]
+    assert bus.finish(bus.take([Queue.FINDINGS])[0])
+    assert set(bus.depths().values()) == {0}
+
+
+def test_a_frozen_redis_times_out_and_no_reply_goes_astray(own_redis):
+    bus = RedisBus(f"{own_redis.url}?socket_timeout=1", LEASE)
+    for name in "ab":
+        persist(lambda name=name: bus.set_setting(name, name.encode()), 60)
+    with own_redis.frozen(), pytest.raises(UnavailableError, match="Timeout"):
+        bus.setting("a")
+    assert persist(lambda: bus.setting("b"), 60) == b"b"
+
+
+@contextmanager
+def relay(ports, pause=0.0):
+    """Yields a port that leads to `ports[0]`, pausing after every 64 KiB that goes that way."""
+
+    def carry(source, sink, pause):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+                time.sleep(pause * len(data) / (1 << 16))
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                near = sockets.enter_context(listener.accept()[0])
+                far = sockets.enter_context(socket.create_connection(("127.0.0.1", ports[0])))
+                for ends in ((near, far, pause), (far, near, 0)):
+                    threading.Thread(target=carry, args=ends, daemon=True).start()
+
+    with ExitStack() as sockets, socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        yield listener.getsockname()[1]
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+def test_a_model_may_take_longer_to_send_than_the_timeout(own_redis):
+    model = bytes(range(256)) * (100 * MEBIBYTE // 256)
+    with relay([own_redis.port], pause=0.0015) as port:
+        started = time.monotonic()
+        RedisBus(f"redis://127.0.0.1:{port}?socket_timeout=2").set_setting("model", model)
+        assert time.monotonic() - started > 2
+    assert RedisBus(own_redis.url).setting("model") == model
+
+
+def test_a_name_that_moves_to_a_new_master_is_followed(own_redis, redis_url, shared_redis):
+    ports = [own_redis.port]
+    with relay(ports) as port:
+        bus = RedisBus(f"redis://127.0.0.1:{port}", LEASE)
+        round_trip(bus)
+        own_redis.run("REPLICAOF", "127.0.0.1", shared_redis.port)
+        ports[0] = shared_redis.port
+        with pytest.raises(UnavailableError, match=r"(?i)read.?only"):
+            bus.members()
+        round_trip(bus)
+
+
+@pytest.fixture(scope="module")
+def cluster_and_early_bus(program, tmp_path_factory):
+    cluster = RedisCluster(program("redis-server"), tmp_path_factory.mktemp("cluster"), True)
+    bus = RedisBus(cluster.masters[0].url, LEASE)
+    bus.check()
+    with pytest.raises(UnavailableError):
+        bus.members()
+    with cluster:
+        yield cluster, bus
+
+
+@pytest.fixture
+def cluster(cluster_and_early_bus):
+    for master in cluster_and_early_bus[0].masters:
+        master.client().flushall()
+    return cluster_and_early_bus[0]
+
+
+@pytest.fixture
+def early_bus(cluster_and_early_bus):
+    """It was made before the cluster was, and was told of one node."""
+    return cluster_and_early_bus[1]
+
+
+def parcels(node):
+    return node.client().keys("{oddflow-*")
+
+
+def test_batches_and_findings_spread_over_the_masters_in_order(cluster, early_bus):
+    bus, sent = early_bus, [message(number, 50_000) for number in range(90)]
+    for each in sent:
+        bus.put(Queue.TAP, each)
+    assert all(len(parcels(master)) >= 20 for master in cluster.masters)
+    assert cluster.owner(PREFIX).run("MEMORY USAGE", f"{PREFIX}queue:tap") < 50_000
+    taken = bus.take(LANES, 90)
+    assert [delivery.message for delivery in taken] == sent
+    for delivery in [*taken, taken[0]]:
+        bus.finish(delivery, forward=(Queue.FINDINGS, delivery.message.body))
+    assert all(len(parcels(master)) >= 20 for master in cluster.masters)
+    findings = bus.take([Queue.FINDINGS], 100)
+    assert [each.message.body for each in findings] == [each.body for each in sent]
+    assert all(bus.finish(each) for each in findings)
+    assert not any(parcels(master) for master in cluster.masters)
+
+
+def test_a_batch_that_is_refused_or_lost_leaves_nothing(cluster):
+    bus = RedisBus(cluster.masters[0].url, LEASE, room=1000)
+    lost = bus.put(Queue.TAP, message(0, 100))
+    for master in cluster.masters:
+        for key in parcels(master):
+            master.run("DEL", key)
+    assert fill(bus, Queue.TAP, 100, count(1)) == 9
+    assert sum(len(parcels(master)) for master in cluster.masters) == 9
+    assert [delivery.message for delivery in bus.take(LANES, 2)] == [message(1, 100)]
+    assert not bus.holds(Queue.TAP, lost)  # so its producer sends it again
+    assert fill(bus, Queue.TAP, 100, count(20)) == 1
+
+
+def test_a_full_master_refuses_batches(cluster, early_bus):
+    full = next(node for node in cluster.masters if node is not cluster.owner(PREFIX))
+    full.run("CONFIG SET", "maxmemory", 1)
+    try:
+        assert fill(early_bus, Queue.TAP, 100, range(50)) is not None
+    finally:
+        full.run("CONFIG SET", "maxmemory", 0)
+
+
+@contextmanager
+def moving(cluster, key):
+    """While the block runs, the key's slot is between two masters, and its keys have moved."""
+    source = cluster.owner(key)
+    target = next(node for node in cluster.masters if node is not source)
+    slot = source.run("CLUSTER KEYSLOT", key)
+    target.run("CLUSTER SETSLOT", slot, "IMPORTING", source.run("CLUSTER MYID"))
+    source.run("CLUSTER SETSLOT", slot, "MIGRATING", target.run("CLUSTER MYID"))
+    keys = source.run("CLUSTER GETKEYSINSLOT", slot, 100)
+    source.client().migrate("127.0.0.1", target.port, keys, 0, 20_000)
+
+    def end():
+        for node in (target, *cluster.masters):
+            node.run("CLUSTER SETSLOT", slot, "NODE", target.run("CLUSTER MYID"))
+
+    ending = threading.Timer(0.2, end)
+    yield ending.start
+    ending.join()
+
+
+def test_slots_move_under_a_batch(cluster, early_bus):
+    bus = early_bus
+    bus.set_setting("x", b"1")
+    bus.put(Queue.TAP, message())
+    (parcel,) = [key for master in cluster.masters for key in parcels(master)]
+    with moving(cluster, parcel) as end:
+        (delivery,) = bus.take(LANES)
+        assert delivery.message == message()
+        end()
+    with moving(cluster, PREFIX) as end:
+        assert bus.setting("x") == b"1"
+        end()
+        assert persist(lambda: bus.finish(delivery, b"reply"), 60)
+    assert bus.replies("inbox") == [b"reply"]
+    round_trip(bus)
+
+
+def test_masters_are_killed_and_their_replicas_promoted(cluster, early_bus):
+    bus, sent = early_bus, [message(number) for number in range(30)]
+    for each in sent:
+        bus.put(Queue.TAP, each)
+    home = cluster.owner(PREFIX)
+
+    # One of the two is the only node that the bus was told of.
+    promote = cluster.fail_over(next(node for node in cluster.masters if node is not home))
+    with pytest.raises(UnavailableError):
+        bus.take(LANES, 30)
+    promote()
+    taken = [persist(lambda: bus.reclaim(LANES), 60) for _ in sent]
+    assert [(each.message, each.attempt) for each in taken] == [(each, 1) for each in sent]
+
+    assert bus.finish(taken[0], b"0")
+    promote = cluster.fail_over(home)
+    with pytest.raises(UnavailableError):
+        bus.finish(taken[1], b"1")
+    promote()
+    finished = [persist(lambda each=each: bus.finish(each, b"1"), 60) for each in taken]
+    assert finished == [False] + [True] * 29
+    assert bus.replies("inbox") == [b"0"] + [b"1"] * 29
+    round_trip(bus)
