@@ -33,6 +33,7 @@ COMMANDS: list[frame.Command] = [
     service.capture,
     alerts.test_alert,
     deploy.secrets,
+    deploy.compile,
 ]
 
 

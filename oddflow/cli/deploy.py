@@ -1,4 +1,4 @@
-"""`oddflow secrets`"""
+"""`oddflow secrets` and `oddflow compile`"""
 
 import os
 import re
@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from oddflow.cli.options import Captures
 from oddflow.cli.terminal import note
 from oddflow.files import replace_file
 from oddflow.settings import SettingsError
@@ -15,6 +16,8 @@ from oddflow.settings import SettingsError
 RANDOM = ("token", "grafana_password", "redis_password")
 NAMES = (*RANDOM, "redis.conf", "redis_url")
 SECRET_BYTES = 24
+COMPILED_ON_FLOWS = 500
+_EMPTY_PCAPNG = bytes.fromhex("0a0d0d0a 1c000000 4d3c2b1a 0100 0000 ffffffffffffffff 1c000000")
 
 
 def secrets(
@@ -64,3 +67,28 @@ def _owner(text: str) -> tuple[str, tuple[int, int]]:
     if not found or found[1] not in NAMES:
         raise SettingsError(f"--owner must be NAME=UID:GID, with one of {', '.join(NAMES)}")
     return found[1], (int(found[2]), int(found[3]))
+
+
+def compile(captures: Captures) -> None:
+    """Compile every CPU kernel now, and not at its first use, by running it on some traffic."""
+    from oddflow.captures import CaptureReader
+    from oddflow.models.hosts import watch
+    from oddflow.models.model import load
+    from oddflow.models.neighbours.search import Neighbours
+    from oddflow.models.presets import PRESETS
+    from oddflow.service.tap import live, ring
+    from oddflow.traffic.options import TrafficOptions
+    from oddflow.traffic.stream import FlowStream
+    from oddflow.training.sample import Sample
+    from oddflow.training.train import Trainer
+
+    options, preset = TrafficOptions(), PRESETS["default"]
+    sample = Sample.draw(CaptureReader(captures, options), COMPILED_ON_FLOWS)
+    list(FlowStream(options).feed(_EMPTY_PCAPNG))
+    live._warm_up(options)
+    ring.warm_up()
+    watch.warm_up()
+    load(device="cpu").warm_up()
+    PRESETS["paper"].encode(sample.heads)
+    Neighbours.fit(sample.heads).score(preset.encode(sample.heads))
+    Trainer(sample, preset).fits["disenmamba"].seconds_needed()

@@ -1,0 +1,129 @@
+"""The manifests, as `kubectl kustomize` builds them with every component."""
+
+import re
+import shutil
+
+import pytest
+import yaml
+
+from oddflow.cli import deploy
+from oddflow.service.bus import Message, Queue
+from oddflow.service.bus.redis import RedisBus
+from tests.deploy.files import DEPLOY, image_environment, output_of, parse
+from tests.service.redis_server import RedisServer
+
+APPLICATION = """
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: %s, labels: {oddflow/capture: "%s"}}
+spec:
+  template:
+    spec:
+      containers: [{name: shop, image: shop}]
+"""
+
+
+@pytest.fixture(scope="module")
+def objects(program, tmp_path_factory):
+    """By kind and name. Those of a made-up application come from a kustomization of its own."""
+    folder = shutil.copytree(DEPLOY / "kubernetes", tmp_path_factory.mktemp("kustomize") / "ours")
+    top = folder / "kustomization.yaml"
+    top.write_text(top.read_text().replace("# - monitoring", "- monitoring"))
+    theirs = folder.with_name("theirs")
+    theirs.mkdir()
+    shops = [APPLICATION % ("shop", "true"), APPLICATION % ("other", "false")]
+    (theirs / "shops.yaml").write_text("---".join(shops))
+    (theirs / "kustomization.yaml").write_text(
+        "resources: [shops.yaml]\ncomponents: [../ours/sidecar]"
+    )
+    built = [output_of(program("kubectl"), "kustomize", each) for each in (folder, theirs)]
+    found = yaml.safe_load_all("---\n".join(built))
+    return {(each["kind"], each["metadata"]["name"]): each for each in found}
+
+
+@pytest.fixture(scope="module")
+def pods(objects):
+    templates = {
+        name: each["spec"]["template"]
+        for (kind, name), each in objects.items()
+        if kind in ("Deployment", "StatefulSet", "DaemonSet")
+    }
+    assert "initContainers" not in templates.pop("other")["spec"]
+    return templates
+
+
+def container_of(pod):
+    [container] = pod["spec"].get("initContainers") or pod["spec"]["containers"]
+    return container
+
+
+def selects(selector, pod):
+    return selector.get("matchLabels", {}).items() <= pod["metadata"]["labels"].items()
+
+
+def test_each_role_parses_and_listens_where_its_probes_ask(objects, pods, monkeypatch):
+    for name in ("gateway", "worker", "capture", "shop"):
+        container, variables = container_of(pods[name]), image_environment()
+        for source in container.get("envFrom", []):
+            variables |= objects["ConfigMap", source["configMapRef"]["name"]]["data"]
+        variables |= {variable["name"]: "from-elsewhere" for variable in container["env"]}
+        values = parse(container["args"], variables, monkeypatch)
+        assert values["token"] and values["redis"]
+        [port] = container["ports"]
+        assert port["containerPort"] == (values.get("port") or values["metrics_port"])
+        probes = [probe["httpGet"] for key, probe in container.items() if key.endswith("Probe")]
+        assert {probe["port"] for probe in probes} in ({port["name"]}, {port["containerPort"]})
+        monitor = objects["PodMonitor", "sidecars" if name == "shop" else "roles"]["spec"]
+        assert selects(monitor["selector"], pods[name])
+        assert monitor["podMetricsEndpoints"][0]["port"] == port["name"]
+
+
+def test_every_pod_is_confined_and_limited(pods):
+    for name, pod in pods.items():
+        container = container_of(pod)
+        context = container["securityContext"]
+        assert context["readOnlyRootFilesystem"] and not context["allowPrivilegeEscalation"]
+        assert context["capabilities"]["drop"] == ["ALL"]
+        assert container["resources"]["limits"]["memory"] and container["livenessProbe"]
+        if container.get("command") != ["oddflow-tap"]:
+            assert pod["spec"]["securityContext"]["runAsNonRoot"]
+        if name != "shop":
+            assert pod["spec"]["enableServiceLinks"] is False
+    worker = container_of(pods["worker"])
+    assert worker["image"] == "example.org/oddflow:cuda"
+    assert worker["resources"]["limits"]["nvidia.com/gpu"] == 1
+
+
+def test_the_secret_is_not_here_and_has_every_key_that_is_used(objects):
+    assert "Secret" not in {kind for kind, _ in objects}
+    keys = set(re.findall(r"key: (\S+)", yaml.safe_dump(list(objects.values()))))
+    assert keys - {"nvidia.com/gpu"} == set(deploy.NAMES) - {"grafana_password"}
+
+
+def test_services_and_policies_find_their_pods(objects, pods):
+    for name in ("redis", "gateway"):
+        service = objects["Service", name]["spec"]
+        selector = {"matchLabels": service["selector"]}
+        assert [each for each, pod in pods.items() if selects(selector, pod)] == [name]
+        assert service["ports"][0]["targetPort"] == container_of(pods[name])["ports"][0]["name"]
+    policy = objects["NetworkPolicy", "redis"]["spec"]
+    assert selects(policy["podSelector"], pods["redis"])
+    for name in ("gateway", "worker", "shop"):
+        assert any(
+            selects(peer["podSelector"], pods[name]) for peer in policy["ingress"][0]["from"]
+        )
+
+
+def test_keda_reads_the_number_of_unfinished_batches(objects, program, tmp_path):
+    scaling = objects["ScaledObject", "worker"]["spec"]
+    assert scaling["minReplicaCount"] >= 1
+    assert Queue.TAP in {trigger["name"] for trigger in scaling["triggers"]}
+    with RedisServer(program("redis-server"), tmp_path) as server:
+        bus = RedisBus(server.url)
+        for trigger in scaling["triggers"]:
+            queue, settings = Queue(trigger["name"]), trigger["metadata"]
+            assert "consumerGroup" not in settings  # only then does KEDA go by XLEN
+            for number in range(5):
+                bus.put(queue, Message(f"{queue}{number}", "inbox", b"body"))
+            bus.finish(bus.take([queue], 2)[1])
+            assert server.client().xlen(settings["stream"]) == 4
