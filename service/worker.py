@@ -26,6 +26,7 @@ from oddflow.service.thresholds import Override, newest_override
 from oddflow.traffic.heads import Heads
 
 if TYPE_CHECKING:
+    from oddflow.models.model import Model
     from oddflow.service.learning.supply import ModelSupply
 
 # A batch is set aside after failing, or outliving its worker, this many times.
@@ -45,27 +46,35 @@ STALL_SECONDS = 120.0
 class _Work:
     delivery: Delivery
     batch: messages.Batch
+    model: Model
 
 
 class ScoringWorker:
-    """It reports ready as soon as it runs."""
+    """It reports ready as soon as its supply is, and changes models between batches."""
 
     def __init__(
         self, bus: Bus, supply: ModelSupply, false_alarm_rate: float, metrics: Metrics
     ) -> None:
         self._bus = bus
-        self._model = model = supply.model
+        self._supply = supply
+        self._models = supply.models
         self._rate = false_alarm_rate
         self._metrics = metrics
         self._name = uuid4().hex[:12]
         self._started_at = time.time()
-        self._pace = Pace(model.device)
+        self._pace = Pace(self._model.device)
         self._override = Override()
         self._held: dict[tuple[Queue, str], Delivery] = {}
         self._active_at = time.monotonic()
         self._announced_at = -math.inf
         self._reclaim_at = 0.0
-        metrics.model.labels(model.card.id, model.card.preset, model.device).set(1)
+        self._began = False
+        self._swaps = metrics.counter("model_swaps", "Changes of model without a restart.")
+        self._show_model()
+
+    @property
+    def _model(self) -> Model:
+        return self._models[0]
 
     def check_ready(self) -> None:
         if time.monotonic() - self._announced_at > self._bus.lease:
@@ -75,7 +84,10 @@ class ScoringWorker:
         """Work until `stop` is set, and finish the batches in hand."""
         trouble = Trouble("scoring")
         try:
-            with repeating("the heartbeat", self.beat, self._bus.lease / 12):
+            with (
+                self._supply.running(),
+                repeating("the heartbeat", self.beat, self._bus.lease / 12),
+            ):
                 while not stop.is_set():
                     try:
                         self._step()
@@ -94,6 +106,8 @@ class ScoringWorker:
         """Tell the bus that this worker is ready, and still has its batches."""
         if time.monotonic() - self._active_at > STALL_SECONDS:
             raise ModelError(f"the model has not answered for {STALL_SECONDS:.0f} s")
+        if not self._supply.ready or not (self._began or self._models is self._supply.models):
+            return
         card = self._model.card
         status = WorkerStatus(
             name=self._name,
@@ -101,9 +115,11 @@ class ScoringWorker:
             device=self._model.device,
             card=asdict(card),
             snap_bytes=card.snap_bytes,
+            least_snap_bytes=self._models[-1].card.snap_bytes,
             model=card.id,
             false_alarm_rate=self._rate,
             flows_per_second=self._pace.flows_per_second,
+            stock=self._supply.stock(),
         )
         self._bus.renew(list(self._held.values()))
         self._bus.announce(self._name, status.model_dump_json().encode())
@@ -111,6 +127,10 @@ class ScoringWorker:
 
     def _step(self) -> None:
         self._active_at = time.monotonic()
+        if not self._supply.ready:
+            time.sleep(IDLE_SECONDS / 5)
+            return
+        self._swap()
         if self._active_at >= self._reclaim_at:
             if delivery := self._bus.reclaim(LANES):
                 # Alone, so that a batch which kills workers takes no other down with it.
@@ -122,6 +142,24 @@ class ScoringWorker:
         for first in self._accept(self._bus.take(LANES, wait=IDLE_SECONDS)):
             self._score(self._gather(first))
 
+    def _swap(self) -> None:
+        """No batch is in hand here."""
+        models, began = self._supply.models, self._began
+        if swapped := models is not self._models:
+            if models[0].card.preset != self._model.card.preset:
+                self._pace = Pace(self._model.device)
+            self._models = models
+            self._show_model()
+            self._swaps.inc(int(began))
+        self._began = True
+        if swapped or not began:
+            self.beat()
+
+    def _show_model(self) -> None:
+        card = self._model.card
+        self._metrics.model.clear()
+        self._metrics.model.labels(card.id, card.preset, self._model.device).set(1)
+
     def _accept(self, deliveries: Sequence[Delivery]) -> list[_Work]:
         """Those that are fit to score. The rest are set aside."""
         accepted = []
@@ -131,15 +169,16 @@ class ScoringWorker:
             except messages.MessageError as error:
                 self._set_aside(delivery, "unreadable", str(error))
                 continue
+            fit = [m for m in self._models if m.card.snap_bytes <= batch.header.snap_bytes]
             if delivery.attempt > ATTEMPTS:
                 self._set_aside(delivery, "failing", f"it failed {ATTEMPTS} times")
-            elif batch.header.snap_bytes < self._model.card.snap_bytes:
+            elif not fit:
                 self._set_aside(delivery, "cut_short", "its packets were cut for another model")
             else:
                 self._held[delivery.queue, delivery.entry] = delivery
                 lag = max(0.0, time.time() - batch.header.sent_at)
                 self._metrics.lag.labels(delivery.queue).observe(lag)
-                accepted.append(_Work(delivery, batch))
+                accepted.append(_Work(delivery, batch, fit[0]))
         return accepted
 
     def _gather(self, first: _Work) -> list[_Work]:
@@ -161,13 +200,15 @@ class ScoringWorker:
 
     def _score(self, gathered: Sequence[_Work]) -> None:
         self._override = newest_override(self._bus, self._override)
-        for rate in {work.batch.header.false_alarm_rate for work in gathered}:
-            group = [work for work in gathered if work.batch.header.false_alarm_rate == rate]
-            usual = self._override.apply(self._model.card.id, self._rate)
+        groups: dict[tuple[Model, float | None], list[_Work]] = {}
+        for work in gathered:
+            groups.setdefault((work.model, work.batch.header.false_alarm_rate), []).append(work)
+        for (model, rate), group in groups.items():
+            usual = self._override.apply(model.card.id, self._rate)
             heads = [work.batch.heads for work in group]
             thresholds = Thresholds(rate) if rate else usual
             joined = heads[0] if len(heads) == 1 else Heads.concat(heads)
-            results = self._judge(joined, thresholds, group[0].delivery)
+            results = self._judge(joined, thresholds, group[0])
             start = 0
             for work in group:
                 stop = start + len(work.batch.heads)
@@ -177,39 +218,42 @@ class ScoringWorker:
                     self._finish(work, take_results(results, np.arange(start, stop)), thresholds)
                 start = stop
 
-    def _judge(self, heads: Heads, thresholds: Thresholds, first: Delivery) -> Results | None:
+    def _judge(self, heads: Heads, thresholds: Thresholds, first: _Work) -> Results | None:
         """Judge in short calls, serving small requests between them. None if the model fails."""
         parts: list[Results] = []
-        done = 0
+        lane, done = first.delivery.queue, 0
         while done < len(heads):
-            if parts and first.queue is not Queue.QUICK and first.attempt == 1:
+            if parts and lane is not Queue.QUICK and first.delivery.attempt == 1:
                 for quick in self._accept(self._bus.take([Queue.QUICK])):
                     self._score(self._gather(quick))
             size = budget = self._pace.slice_flows
-            if first.queue is Queue.TAP:
+            if lane is Queue.TAP:
                 calls_left = max(1, round(TAP_SECONDS / SLICE_SECONDS) - len(parts))
                 size = max(size, math.ceil((len(heads) - done) / calls_left))
             try:
-                parts.append(self._call(heads.slice(done, done + size), thresholds, budget))
+                with self._supply.turn:
+                    part = heads.slice(done, done + size)
+                    parts.append(self._call(first.model, part, thresholds, budget))
             except Exception:
                 log.exception("scoring failed on a batch of %d flows", len(heads))
                 return None
             done += size
         return concat_results(parts)
 
-    def _call(self, heads: Heads, thresholds: Thresholds, budget: int) -> Results:
+    def _call(self, model: Model, heads: Heads, thresholds: Thresholds, budget: int) -> Results:
         started = time.monotonic()
-        results = self._model.judge(heads, thresholds, budget if len(heads) > budget else None)
+        results = model.judge(heads, thresholds, budget if len(heads) > budget else None)
         self._active_at = time.monotonic()
         seconds = self._active_at - started
-        self._pace.record(min(len(heads), budget), seconds)
+        if model is self._model:
+            self._pace.record(min(len(heads), budget), seconds)
         self._metrics.batch_flows.observe(len(heads))
         self._metrics.batch_seconds.observe(seconds)
         return results
 
     def _finish(self, work: _Work, results: Results, thresholds: Thresholds) -> None:
         delivery, origin = work.delivery, work.batch.header.origin
-        ticket, model = delivery.message.ticket, self._model.card.id
+        ticket, model = delivery.message.ticket, work.model.card.id
         forward = None
         if delivery.queue in ALERTING_LANES:
             rate = None if thresholds.raw else thresholds.false_alarm_rate
@@ -227,7 +271,8 @@ class ScoringWorker:
         self._reclaim_at = 0
         # If the fault is the worker's, such as a lost GPU, this raises and ends the process.
         # Otherwise it would set aside every batch on the bus.
-        self._model.warm_up()
+        with self._supply.turn:
+            self._model.warm_up()
 
     def _set_aside(self, delivery: Delivery, reason: str, why: str) -> None:
         message = delivery.message

@@ -4,7 +4,7 @@ import json
 import struct
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from uuid import uuid4
 
@@ -14,6 +14,7 @@ import numpy as np
 from oddflow.models.results import DETECTORS, UNJUDGED, Results, Thresholds
 from oddflow.service.alerts.options import AlertOptions
 from oddflow.service.findings import Findings, Origin
+from oddflow.service.fleet import Stock
 from oddflow.service.gateway.app import answering
 from oddflow.service.gateway.core import Gateway
 from oddflow.service.learning.options import LearningOptions
@@ -78,11 +79,16 @@ class PortModel:
         return Results(heads.flows, score, scores, odd.astype(np.int8), reasons)
 
 
-@dataclass
 class OneModel:
     """A supply whose model never changes."""
 
-    model: PortModel
+    ready = True
+    turn = nullcontext()
+    running = nullcontext
+    stock = Stock
+
+    def __init__(self, model):
+        self.models = (model,)
 
 
 def heads_from(ports):
@@ -114,7 +120,13 @@ def worker_on(bus, model=None, rate=0.001):
 
 
 def sample(metrics, name, **labels):
-    return metrics.registry.get_sample_value(f"oddflow_{name}", labels) or 0
+    """The sum over the labels that are not given."""
+    return sum(
+        series.value
+        for family in metrics.registry.collect()
+        for series in family.samples
+        if series.name == f"oddflow_{name}" and labels.items() <= series.labels.items()
+    )
 
 
 def capture_from(ports, seconds_apart=0):

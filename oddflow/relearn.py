@@ -1,0 +1,114 @@
+"""The process in which a running service trains: `python -m oddflow.relearn FOLDER`.
+
+The folder holds the lesson and the plan, and gets the model. Each line of output is a Report.
+The process ends when its standard input closes, so it does not outlive the service.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from oddflow.errors import OddflowError
+
+if TYPE_CHECKING:
+    from oddflow.service.learning.lesson import Lesson, Plan, Report
+
+NICENESS = 10
+# Where each network's training starts and ends in the whole. Calibration takes the rest.
+PARTS = {"disenmamba": (0.05, 0.6), "freeup": (0.6, 0.9)}
+
+
+def main(folder: Path) -> int:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    _give_way()  # before the imports, which are work too, and start threads of their own
+
+    from oddflow.service.learning.lesson import PLAN, RIVAL, Lesson, Plan, Report
+
+    try:
+        plan, lesson = Plan.model_validate_json((folder / PLAN).read_bytes()), Lesson.read(folder)
+        device = _train(folder, plan, lesson)
+        if (folder / RIVAL).exists():
+            _try_out(folder, plan, lesson, device)
+    except (OddflowError, OSError) as error:
+        _say(Report(error=str(error)))
+        return 1
+    return 0
+
+
+def _end_with_parent() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os._exit(1)
+
+
+def _give_way() -> None:
+    """To scoring, both for the processor and when memory runs out."""
+    if os.name == "posix":
+        os.nice(NICENESS)
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _train(folder: Path, plan: Plan, lesson: Lesson) -> str:
+    """Returns the device that it used."""
+    from oddflow.models.engines import choose_device
+    from oddflow.models.folder import MANIFEST
+    from oddflow.models.presets import PRESETS
+    from oddflow.service.learning.lesson import MODEL, Report
+    from oddflow.training.sample import Sample
+    from oddflow.training.train import Trainer, Watcher
+
+    said = 0.0
+
+    def progress(network: str, step: int, steps: int) -> None:
+        nonlocal said
+        start, end = PARTS[network]
+        if (done := round(start + (end - start) * step / steps, 2)) > said:
+            _say(Report(progress=(said := done)))
+
+    device = choose_device("auto")
+    if not (folder / MODEL / MANIFEST).exists():  # or only the trial was interrupted
+        sample = Sample(lesson.heads, lesson.flows_seen, habits=lesson.habits)
+        trainer = Trainer(sample, PRESETS["default"], plan.seed, device, plan.effort)
+        trainer.train(folder / MODEL, Watcher(lambda text: _say(Report(note=text)), progress))
+    return device
+
+
+def _try_out(folder: Path, plan: Plan, lesson: Lesson, device: str) -> None:
+    from oddflow.files import replace_file
+    from oddflow.models.model import load
+    from oddflow.models.results import Thresholds
+    from oddflow.service.learning.lesson import MODEL, RIVAL, TRIAL, Flagged, Trial
+    from oddflow.traffic.heads import Heads
+
+    models = [load(folder / name, device) for name in (RIVAL, MODEL)]
+    thresholds = Thresholds(plan.false_alarm_rate)
+
+    def flagged(heads: Heads) -> Flagged:
+        current, candidate = (
+            int((model.judge(heads, thresholds).anomalous == 1).sum()) if len(heads) else 0
+            for model in models
+        )
+        return Flagged(flows=len(heads), by_current=current, by_candidate=candidate)
+
+    trial = Trial(
+        current=models[0].card.id,
+        false_alarm_rate=plan.false_alarm_rate,
+        unseen=flagged(lesson.unseen),
+        confirmed=flagged(lesson.confirmed),
+        marked_normal=flagged(lesson.marked_normal),
+    )
+    replace_file(folder / TRIAL, trial.model_dump_json().encode())
+
+
+def _say(report: Report) -> None:
+    print(report.model_dump_json(), flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

@@ -1,0 +1,165 @@
+"""A bounded, fair sample of the tap's recent flows.
+
+Time is cut into slots, by the packets' clock. Every flow has the same chance to be kept, except
+that a slot counts for at most a few times as many flows as a busy one. So a flood or a scan
+thins only its own slots.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oddflow.service.findings import Findings, lots
+from oddflow.service.learning.slots import KINDS, Reservoir, Slot, by_slot, kinds_of
+from oddflow.traffic.heads import FINAL, REVISED, Heads
+
+LIMITS = (50_000, 10_000)  # for each of KINDS
+SLOTS_IN_SPAN = 288  # five minutes each, in a day
+SHORTEST_SLOT_SECONDS = 5
+MOST_SLOTS = 4096
+# A slot with any traffic counts for at least this much of its time.
+LEAST_COVER = 0.25
+BUSY_QUANTILE = 0.9
+BURST = 4  # times a busy slot
+SMALLEST_BURST = 0.01  # of the limit
+# Trimming copies, so a sample may outgrow its share by this much first.
+SLACK = 1.25
+# A new slot keeps more than its share, in case traffic falls.
+HEADROOM = 2
+# On a quiet network, the baseline reaches back beyond its span until it has seen this many.
+PLENTY_OF_FLOWS = 10_000
+
+
+class Baseline:
+    """One thread at a time."""
+
+    def __init__(
+        self, span_seconds: float, plenty: int = 0, limits: tuple[int, int] = LIMITS
+    ) -> None:
+        self._span_seconds = span_seconds
+        self._plenty = max(plenty, PLENTY_OF_FLOWS)
+        self._limits = limits
+        self._width_ns = int(max(span_seconds / SLOTS_IN_SPAN, SHORTEST_SLOT_SECONDS) * 1e9)
+        self._latest: Slot | None = None  # the last to get a new flow
+        self.slots: dict[int, Slot] = {}  # by number, in the order of their arrival
+
+    @property
+    def flows_seen(self) -> int:
+        return sum(slot.reservoirs[0].seen for slot in self.slots.values())
+
+    @property
+    def flows_held(self) -> int:
+        """A provisional head and its revision are one flow."""
+        heads = (slot.reservoirs[0] for slot in self.slots.values())
+        return sum(min(part.held, math.ceil(part.seen * part.bar)) for part in heads)
+
+    @property
+    def seconds(self) -> float:
+        """The time in which the tap delivered. A gap that spans a whole slot does not count."""
+        return sum(map(self._cover, self.slots))
+
+    @property
+    def full(self) -> bool:
+        return len(self.slots) >= MOST_SLOTS
+
+    @property
+    def share(self) -> float:
+        """Of the tap's flows, those whose packets are wanted now."""
+        return max(part.bar for part in self._latest.reservoirs) if self._latest else 1.0
+
+    def restore(self, slots: Iterable[Slot]) -> None:
+        """They may have been made for another span."""
+        for slot in sorted(slots, key=lambda slot: slot.arrived_ns):
+            known = self.slots.setdefault(slot.first_ns // self._width_ns, slot)
+            if known is not slot:
+                known.merge(slot)
+        self._trim()
+
+    def add(self, findings: Findings) -> None:
+        flows = findings.results.flows
+        drawn, kinds, fresh = lots(flows), kinds_of(flows), flows["stage"] != REVISED
+        places = np.full(len(flows), -1)  # in `findings.heads`
+        places[findings.rows] = np.arange(len(findings.rows))
+        # Above the first flow that came without packets, only the anomalous ones have theirs.
+        fair = drawn < drawn[places < 0].min(initial=1)
+        for number, rows in by_slot(flows, self._width_ns, self.slots):
+            slot = self._slot(number, flows["start_ns"][rows])
+            self._latest = slot if fresh[rows].any() else self._latest
+            for kind, reservoir in enumerate(slot.reservoirs):
+                mine = rows[kinds[rows] == kind]
+                reservoir.seen += int(fresh[mine].sum())
+                if len(mine := mine[fair[mine] & (drawn[mine] < reservoir.bar)]):
+                    reservoir.add(findings.heads.take(places[mine]))
+                if reservoir.held > SLACK * self._limits[kind]:
+                    self._trim()
+
+    def tidy(self) -> None:
+        """Drop the slots that are no longer recent, and trim the rest. Call it now and then."""
+        seconds, seen = self.seconds, self.flows_seen
+        for number, slot in list(self.slots.items()):
+            seconds -= self._cover(number)
+            seen -= slot.reservoirs[0].seen
+            if len(self.slots) <= MOST_SLOTS and (
+                seconds < self._span_seconds or seen < self._plenty
+            ):
+                break
+            del self.slots[number]
+        self._trim()
+
+    def draw(self) -> Heads:
+        """The sample, in order of time. A head that is still provisional stands for its flow."""
+        parts = []
+        for kind, limit in enumerate(self._limits):
+            weights, seen = self._weights(kind), self._seen(kind)
+            shares = weights * min(1, limit / max(weights.sum(), 1))
+            for slot, share, count in zip(self.slots.values(), shares, seen, strict=True):
+                reservoir = slot.reservoirs[kind]
+                heads = reservoir.trim(reservoir.held)
+                parts.append(heads if share == count else heads.slice(0, round(share)))
+        heads = Heads.concat(parts)
+        heads = heads.take(np.argsort(heads.flows["start_ns"], kind="stable"))
+        heads.flows["stage"] = FINAL
+        return heads
+
+    def _slot(self, number: int, times: NDArray[np.int64]) -> Slot:
+        first, last = int(times.min()), int(times.max())
+        if number not in self.slots:
+            bars = [
+                min(1.0, HEADROOM * limit / max(self._weights(kind).sum(), 1))
+                for kind, limit in enumerate(self._limits)
+            ]
+            self.slots[number] = Slot(time.time_ns(), first, last, [*map(Reservoir, bars)])
+        slot = self.slots[number]
+        slot.first_ns, slot.last_ns = min(slot.first_ns, first), max(slot.last_ns, last)
+        slot.unsaved = True
+        return slot
+
+    def _cover(self, number: int) -> float:
+        slot, after = self.slots[number], self.slots.get(number + 1)
+        end = after.first_ns if after else slot.last_ns
+        return max(end - slot.first_ns, LEAST_COVER * self._width_ns) / 1e9
+
+    def _seen(self, kind: int) -> NDArray[np.float64]:
+        return np.array([slot.reservoirs[kind].seen for slot in self.slots.values()], np.float64)
+
+    def _weights(self, kind: int) -> NDArray[np.float64]:
+        """How many flows each slot counts for."""
+        seen = self._seen(kind)
+        if not seen.any():
+            return seen
+        busy = float(np.quantile(seen[seen > 0], BUSY_QUANTILE, method="higher"))
+        return np.minimum(seen, max(BURST * busy, SMALLEST_BURST * self._limits[kind]))
+
+    def _trim(self) -> None:
+        for kind in range(len(KINDS)) if self.slots else ():
+            limit, weights = self._limits[kind], self._weights(kind)
+            # Early on a flood cannot be told from a busy time, so each slot has a share by right.
+            shares = np.maximum(limit * weights / max(weights.sum(), 1), limit / 2 / len(weights))
+            for slot, share in zip(self.slots.values(), np.ceil(shares).tolist(), strict=True):
+                if slot.reservoirs[kind].held > SLACK * share:
+                    slot.reservoirs[kind].trim(int(share))
