@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import heapq
 import logging
 import struct
 import tempfile
@@ -39,9 +40,11 @@ def packet_bytes(head: Heads) -> Iterator[tuple[np.void, bytes]]:
         start = stop
 
 
-def pcap_of(head: Heads) -> bytes:
+def pcap_of(heads: Heads) -> bytes:
+    """The packets of one head or a few, in order of time. Each head's keep their own order."""
+    each = (packet_bytes(heads.slice(row, row + 1)) for row in range(len(heads)))
     parts = [PCAP_HEADER]
-    for packet, data in packet_bytes(head):
+    for packet, data in heapq.merge(*each, key=lambda pair: int(pair[0]["time_ns"])):
         seconds, nanoseconds = divmod(int(packet["time_ns"]), 10**9)
         length = max(int(packet["length"]), len(data))
         parts += [PCAP_RECORD.pack(seconds % 2**32, nanoseconds, len(data), length), data]

@@ -1,38 +1,49 @@
-"""Anomalous flows that no request waits for, written to eve.json as Suricata alerts."""
+"""An incident as Suricata's `alert` event."""
 
 from __future__ import annotations
 
 from oddflow.output import Record
+from oddflow.service.alerts.incident import Incident
+from oddflow.service.alerts.wording import SIGNATURES, describe, flow_text
 
-# Rules in a SIEM match on these, so they never change. 1000000 to 1999999 is for local rules.
-SIGNATURE_IDS = {"disenmamba": 1_900_001, "freeup": 1_900_002, "neighbours": 1_900_003}
-SEVERITY = 2
-WAIT_SECONDS = 0.25
-# A batch can come twice when its producer could not tell whether the first sending worked.
-REMEMBERED_BATCHES = 65_536
+MOST_EXAMPLES = 3
+_OF_THE_FLOW = (
+    *("flow_id", "community_id", "proto", "src_ip", "src_port", "dest_ip", "dest_port"),
+    *("icmp_type", "icmp_code", "vlan", "tunnel_id"),
+)
 
 
-def eve_alert(record: Record, model: str) -> Record:
-    """Suricata's `alert` event. The values in its metadata are arrays of strings."""
-    flow = dict(record)
-    del flow["anomalous"]
-    scores = {name: score for name, score in flow.pop("scores").items() if score is not None}
-    detector = max(scores, key=scores.__getitem__)
-    metadata = {
-        "score": [str(flow.pop("score"))],
-        **{f"score_{name}": [str(score)] for name, score in scores.items()},
-        "reason": [reason["text"] for reason in flow.pop("reasons")],
-        "window": [str(flow.pop("window"))],
-        "model": [model],
+def eve_alert(incident: Incident, occasion: str) -> Record:
+    """The top-level fields are its oddest flow's. `occasion` is new, escalation or reminder.
+
+    Suricata's own top-level `direction` is a packet's way within its flow, so the incident's is
+    in the metadata, whose values are all arrays of strings.
+    """
+    said, flow = describe(incident), incident.examples[0].record
+    lists = {
+        "incident": [said["id"]],
+        "occasion": [occasion],
+        **{name: [said[name]] for name in ("summary", "flows", "first_seen", "direction")},
+        **{name: [said[name]] for name in ("origin", "severity_score", "score")},
+        **{f"score_{name}": [score] for name, score in said["scores"].items()},
+        "detector": said["detectors"],
+        "reason": said["reasons"],
+        "example": [flow_text(example.record) for example in incident.examples[:MOST_EXAMPLES]],
+        "window": [flow["window"]],
+        "model": [said["model"]],
     }
-    alert = {
-        "action": "allowed",
-        "gid": 1,
-        "signature_id": SIGNATURE_IDS[detector],
-        "rev": 1,
-        "signature": f"ODDFLOW anomalous flow ({detector})",
-        "category": "Potentially Bad Traffic",
-        "severity": SEVERITY,
-        "metadata": metadata,
+    return {
+        "timestamp": said["last_seen"],
+        "event_type": "alert",
+        **{name: flow[name] for name in _OF_THE_FLOW if name in flow},
+        "alert": {
+            "action": "allowed",
+            "gid": 1,
+            "signature_id": said["signature_id"],
+            "rev": 1,
+            "signature": said["signature"],
+            "category": SIGNATURES[said["detectors"][0]][2],
+            "severity": said["severity"],
+            "metadata": {name: list(map(str, values)) for name, values in lists.items()},
+        },
     }
-    return {**flow, "event_type": "alert", "alert": alert}

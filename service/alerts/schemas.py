@@ -19,7 +19,11 @@ _SHARED = "Null where its flows differ."
 
 
 class Example(Flow):
+    score: float | None = Field(  # type: ignore[assignment]
+        description="Null for an example that a host detector kept from an earlier batch."
+    )
     has_packets: bool
+    provisional: bool = Field(description="Its final result has not come yet.")
 
 
 class IncidentReply(BaseModel):
@@ -36,7 +40,7 @@ class IncidentReply(BaseModel):
     summary: str
     direction: Direction
     origin: Origin
-    proto: str
+    proto: str | None = Field(description=_SHARED)
     src_ip: str | None = Field(description=_SHARED)
     dest_ip: str | None = Field(description=_SHARED)
     dest_port: int | None = Field(description=f"{_SHARED} Null too for a protocol without ports.")
