@@ -20,7 +20,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel
 
 from oddflow.errors import CaptureError, LimitError, OddflowError
-from oddflow.service.access import Guard, is_loopback
+from oddflow.service.access import Guard, describe_guard, is_loopback
 from oddflow.service.bus import OverloadError, UnavailableError
 from oddflow.service.loops import log
 from oddflow.service.metrics import Metrics
@@ -99,7 +99,8 @@ def first_fault(errors: Sequence[Mapping[str, Any]]) -> str:
 
 def base_app(metrics: Metrics, check_ready: Callable[[], object]) -> FastAPI:
     """`check_ready` raises UnavailableError while the role cannot work."""
-    app = FastAPI(title="oddflow", version=version("oddflow"), redoc_url=None)
+    # FastAPI's own pages load their scripts from the internet.
+    app = FastAPI(title="oddflow", version=version("oddflow"), docs_url=None, redoc_url=None)
 
     @app.exception_handler(OddflowError)
     @app.exception_handler(OSError)
@@ -139,6 +140,8 @@ def base_app(metrics: Metrics, check_ready: Callable[[], object]) -> FastAPI:
 @contextmanager
 def serving(app: FastAPI, listener: Listener) -> Iterator[None]:
     """Answer in a thread, which leaves signals to the role, until the block ends."""
+    describe_routes = app.openapi
+    app.openapi = lambda: describe_guard(describe_routes(), bool(listener.token))  # type: ignore[method-assign]
     config = uvicorn.Config(
         Guard(app, listener.token),
         log_config=None,

@@ -3,10 +3,11 @@ import pytest
 from oddflow.service.web import Listener
 from oddflow.settings import SettingsError
 
-GUARDED = ["/score", "/thresholds", "/model", "/metrics", "/docs", "/openapi.json", "/absent"]
+GUARDED = ["/score", "/thresholds", "/model", "/metrics", "/openapi.json", "/absent"]
+GUARDED += ["/recent", "/explain/recent", "/alerts", "/docs/", "/static/a/b.js"]
 
 
-def test_a_token_guards_all_but_the_probes(service, caplog):
+def test_a_token_guards_all_but_the_probes_and_pages(service, caplog):
     http = service(token="t0ken").http
     for shown in ["", "Bearer", "Bearer t0ke", "Bearer t0ken2", "Basic t0ken", b"Bearer \xff"]:
         for path in GUARDED:
@@ -16,6 +17,29 @@ def test_a_token_guards_all_but_the_probes(service, caplog):
     headers = {"Authorization": "bearer t0ken", "Host": "oddflow.example"}
     assert http.get("/model", headers=headers).is_success
     assert "t0ken" not in caplog.text
+
+
+def test_every_reply_tells_browsers_to_load_and_frame_nothing_else(service):
+    http = service(token="t0ken").http
+    for path in ("/", "/healthz", "/model", "/static/absent.js"):
+        headers = http.get(path).headers
+        policy = headers["Content-Security-Policy"]
+        assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy
+        assert "unsafe" not in policy
+        assert headers["X-Content-Type-Options"] == "nosniff"
+        assert headers["Cache-Control"] == "no-store"
+
+
+@pytest.mark.parametrize("token", ["t0ken", None])
+def test_openapi_says_which_routes_need_the_token(service, token):
+    reply = service(token=token).http.get(
+        "/openapi.json", headers={"Authorization": "Bearer t0ken"}
+    )
+    openapi = reply.json()
+    assert openapi["components"]["securitySchemes"]["token"]["scheme"] == "bearer"
+    model, probe = (openapi["paths"][path]["get"] for path in ("/model", "/healthz"))
+    assert (model["security"], probe["security"]) == ([{"token": []}] if token else [], [])
+    assert ("401" if token else "403") in model["responses"]
 
 
 def test_without_a_token_only_local_pages_and_programs_are_answered(service):

@@ -1,0 +1,78 @@
+// Calling the gateway. Paths are relative, so a proxy may serve it under any prefix.
+
+import { ask } from "./dialog.js";
+import { h } from "./dom.js";
+import { field } from "./widgets.js";
+
+// Kept for this tab alone, and sent only as a header.
+const TOKEN = "oddflow-token";
+
+export class ApiError extends Error {
+  /** `status` is 0 if no reply came. */
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export const hasToken = () => Boolean(sessionStorage.getItem(TOKEN));
+
+export function signOut() {
+  sessionStorage.removeItem(TOKEN);
+  location.reload();
+}
+
+let signingIn = null;
+
+function signIn() {
+  const input = h("input", { name: "token", type: "password", required: true, pattern: "[ -~]+" });
+  signingIn ??= ask({
+    title: "Sign in to oddflow",
+    body: field("Token", input, "The gateway's ODDFLOW_TOKEN. Only this tab remembers it."),
+    confirm: "Sign in",
+    required: true,
+    async submit({ token }) {
+      const reply = await send("openapi.json", {}, token.trim());
+      if (reply.status === 401) throw new Error("That is not this gateway's token.");
+      sessionStorage.setItem(TOKEN, token.trim());
+      dispatchEvent(new Event("signedin"));
+    },
+  }).finally(() => (signingIn = null));
+  return signingIn;
+}
+
+async function send(path, { query = {}, json, ...options }, token) {
+  const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
+  const url = given.length ? `${path}?${new URLSearchParams(given)}` : path;
+  const headers = token ? { Authorization: `Bearer ${token}` } : {};
+  if (json) {
+    headers["Content-Type"] = "application/json";
+    options.body = JSON.stringify(json);
+  }
+  try {
+    return await fetch(url, { ...options, headers });
+  } catch {
+    options.signal?.throwIfAborted();
+    throw new ApiError(0, "The gateway does not answer.");
+  }
+}
+
+/** Takes fetch's options, and `query` and `json`. Asks for the token when it is needed. */
+export async function request(path, options = {}) {
+  for (;;) {
+    const token = sessionStorage.getItem(TOKEN);
+    const reply = await send(path, options, token);
+    if (reply.ok) return reply;
+    if (reply.status !== 401) {
+      // A proxy's errors are not JSON.
+      const problem = await reply.json().catch(() => ({}));
+      throw new ApiError(reply.status, problem.detail || `The gateway answered ${reply.status}.`);
+    }
+    if (token === sessionStorage.getItem(TOKEN)) await signIn();
+  }
+}
+
+export async function api(path, options) {
+  const reply = await request(path, options);
+  return reply.status === 204 ? null : reply.json();
+}

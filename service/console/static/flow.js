@@ -1,0 +1,84 @@
+// One flow in the panel: its score, reasons, bytes and Wireshark filter.
+
+import { fill, h } from "./dom.js";
+import { dateTime, destination, detectorName, odds, source } from "./format.js";
+import { heatMap } from "./heatmap.js";
+import { openPanel, section } from "./panel.js";
+import { scoreBar, scoreText } from "./score.js";
+import { badge, copyable, facts, loading, note } from "./widgets.js";
+
+// Explaining may send a capture again, so it waits while someone runs through the rows.
+const SETTLE_MS = 120;
+
+/** `explain(signal)` fetches the flow's packets. */
+export function openFlow(flow, explain, onBack) {
+  const title = [h("span.tag", flow.proto), `${source(flow)} → ${destination(flow)}`];
+  openPanel(title, (signal) => flowDetails(flow, explain, signal), onBack);
+}
+
+function flowDetails(flow, explain, signal) {
+  const why = h("div");
+  const packets = h(".sections");
+
+  function showReasons(reasons) {
+    const reveal = ({ packet }) =>
+      packets.querySelector(`[data-packet="${packet}"]`)?.scrollIntoView({ block: "center" });
+    const item = (reason) => h("li", h("button", { onclick: () => reveal(reason) }, reason.text));
+    const title = flow.anomalous ? "Why it is odd" : "Its least usual fields";
+    fill(why, reasons.length > 0 && section(title, h("ol.reasons", reasons.map(item))));
+  }
+
+  function showPackets(found) {
+    if (!flow.reasons.length) showReasons(found.reasons);
+    const cold = !found.model && note("info", "Reasons and heat need a model that was trained on this network.");
+    fill(
+      packets,
+      section("Wireshark filter", copyable(found.wireshark_filter, "the Wireshark filter")),
+      section("Bytes, from the IP header on", cold, heatMap(found.head)),
+    );
+  }
+
+  async function load() {
+    if (signal.aborted) return;
+    try {
+      showPackets(await explain(signal));
+    } catch (error) {
+      fill(packets, note("bad", error.message, " ", h("button.link", { onclick: load }, "Try again")));
+    }
+  }
+
+  showReasons(flow.reasons);
+  if (flow.has_packets === false) {
+    fill(packets, note("info", "This flow's packets are not kept, or no longer."));
+  } else {
+    fill(packets, loading("Reading its packets"));
+    setTimeout(load, SETTLE_MS);
+  }
+  return [flow.score != null && verdict(flow), why, packets, section("Flow", flowFacts(flow))];
+}
+
+function verdict({ score, scores, anomalous, window }) {
+  const unjudged = window > 0
+    ? "A rank only: the model is not calibrated for later windows."
+    : "A rank only: the starter weights do not know this network.";
+  const meaning = anomalous === null ? unjudged : `Of normal flows, ${odds(10 ** -score)} looks this odd.`;
+  const [word, tone] = { true: ["Odd", "bad"], false: ["Not flagged", "plain"], null: ["No verdict", "info"] }[anomalous];
+  const detectors = Object.entries(scores).map(([name, value]) => [
+    h("span", detectorName(name)),
+    scoreBar(value, anomalous),
+    h("b", { title: value === null && "This detector did not see the flow." }, scoreText(value)),
+  ]);
+  const figure = h(".row", h(anomalous ? "strong.odd" : "strong", scoreText(score)), badge(word, tone));
+  return h(".verdict", h("div", figure, h("p.muted", meaning)), h(".detectors", detectors));
+}
+
+const flowFacts = (flow) =>
+  facts([
+    ["First packet", `${dateTime(flow.timestamp)}${flow.timestamp.slice(19, 26)} UTC`],
+    ["Window", flow.window > 0 && `${flow.window}, a later look at a long flow`],
+    ["ICMP type and code", flow.icmp_type != null && `${flow.icmp_type}, ${flow.icmp_code}`],
+    ["VLAN", flow.vlan?.join(", ")],
+    ["Tunnel", flow.tunnel_id],
+    ["Flow ID", h("code", flow.flow_id)],
+    ["Community ID", h("code", flow.community_id)],
+  ]);

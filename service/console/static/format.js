@@ -1,0 +1,52 @@
+// Numbers, times and addresses as people read them. Times are UTC, as in the API.
+
+const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const rough = new Intl.NumberFormat("en", { maximumSignificantDigits: 2 });
+const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const UNITS = [["d", 86_400], ["h", 3600], ["min", 60], ["s", 1]];
+const DETECTORS = {
+  disenmamba: "DisenMamba",
+  freeup: "FreeUp",
+  neighbours: "Neighbours",
+  fan_out: "Fan-out",
+  rate: "Connection rate",
+  beacon: "Beacon",
+};
+// Calibration extrapolates beyond the flows that it saw, so larger odds would be false precision.
+const LARGEST_ODDS = 1e9;
+
+export const count = (number) => whole.format(number);
+export const compact = (number) => short.format(number);
+export const percent = (share) => `${rough.format(share * 100)}%`;
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+export const sentence = (text) => capitalised(text).replace(/\.?$/, ".");
+export const DETECTOR_OPTIONS = Object.entries(DETECTORS);
+export const detectorName = (name) => DETECTORS[name];
+
+export const odds = (share) =>
+  1 / share > LARGEST_ODDS ? "fewer than 1 in a billion" : `1 in ${rough.format(1 / share)}`;
+
+export function size(bytes) {
+  const power = Math.min(3, Math.floor(Math.log10(Math.max(bytes, 1)) / 3));
+  return `${+(bytes / 1000 ** power).toPrecision(3)} ${["bytes", "kB", "MB", "GB"][power]}`;
+}
+
+export function duration(seconds) {
+  const [unit, length] = UNITS.find(([, length]) => seconds >= 2 * length) ?? UNITS.at(-1);
+  return `${count(seconds / length)} ${unit}`;
+}
+
+export const dateTime = (timestamp) => timestamp.slice(0, 19).replace("T", " ");
+export const unixTime = (timestamp) => Date.parse(`${timestamp.slice(0, 19)}Z`) / 1000;
+export const clock = (unixSeconds) => new Date(unixSeconds * 1000).toISOString().slice(11, 16);
+
+export function endpoint(address, port) {
+  if (port == null) return address;
+  return address.includes(":") ? `[${address}]:${port}` : `${address}:${port}`;
+}
+
+export const source = (flow) => endpoint(flow.src_ip, flow.src_port);
+export const destination = (flow) =>
+  endpoint(flow.dest_ip, flow.dest_port) + (flow.icmp_type == null ? "" : ` type ${flow.icmp_type}`);

@@ -1,0 +1,30 @@
+// Keeping a view up to date while someone can see it.
+
+const INTERVAL_MS = 2000;
+
+/** Calls `load(signal)` again and again, one at a time, and hands on its result or its error. */
+export function poller(load, show, fail) {
+  let timer;
+  let running = null;
+
+  async function refresh() {
+    stop();
+    const { signal } = (running = new AbortController());
+    const outcome = await load(signal).then(
+      (data) => () => show(data),
+      (error) => () => fail(error),
+    );
+    if (signal.aborted) return;
+    timer = setTimeout(() => document.hidden || refresh(), INTERVAL_MS);
+    outcome();
+  }
+
+  function stop() {
+    clearTimeout(timer);
+    running?.abort();
+    running = null;
+  }
+
+  document.addEventListener("visibilitychange", () => running && !document.hidden && refresh());
+  return { start: refresh, stop, refresh: () => running && refresh() };
+}

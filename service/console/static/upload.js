@@ -1,0 +1,92 @@
+// Scoring files as one stream, a slice at a time, so that flows arrive as it goes.
+
+import { api } from "./api.js";
+
+const SMALLEST_SLICE = 128 << 10;
+const LARGEST_SLICE = 16 << 20;
+const SLICE_MS = 700; // slices grow or shrink to take about this long
+const PATIENCE_MS = 30_000;
+const RETRY_MS = 1000;
+const PASSING_FAULTS = [0, 429, 502, 503, 504];
+
+/**
+ * Yields { flows, summary, reach } for each slice. `reach` says how far the files have been read:
+ * the index of a `file`, the `end` of the slice in it, and the `bytes` of all files.
+ */
+export async function* scoreFiles(files, signal, onWait) {
+  // crypto.randomUUID is absent on plain http.
+  const stream = `console-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
+  let seq = 0;
+  const send = (body, extra) => post(body, { stream, seq: seq++, ...extra }, signal, onWait);
+  // The odd flows of a stream that is left open become alerts. This request outlives the tab.
+  const discard = () =>
+    api("score", { method: "DELETE", query: { stream }, keepalive: true }).catch(() => {});
+  addEventListener("pagehide", discard);
+  try {
+    // Only chunk 0 can open a stream. As it is empty, no slice that is still on its way can bring
+    // flows back after the discard.
+    await send(null);
+    let length = SMALLEST_SLICE;
+    let bytes = 0;
+    for (const [index, file] of files.entries()) {
+      let end = 0;
+      do {
+        const started = performance.now();
+        const slice = await read(file, end, length);
+        end += slice.size;
+        bytes += slice.size;
+        const last = end === file.size;
+        const extra = last ? { ends_file: file.name, final: index === files.length - 1 } : {};
+        const reply = await send(slice, extra).catch((error) => {
+          throw error.status === 400 || error.status === 413 ? inFile(file, error.message) : error;
+        });
+        const pace = Math.min(4, SLICE_MS / (performance.now() - started));
+        length = Math.min(LARGEST_SLICE, Math.max(SMALLEST_SLICE, Math.round(length * pace)));
+        yield { ...reply, reach: { file: index, end, bytes } };
+      } while (end < file.size);
+    }
+  } finally {
+    removeEventListener("pagehide", discard);
+    discard();
+  }
+}
+
+/** The gateway keeps nothing, so it gets the files again, as far as the slice that ended the flow. */
+export async function explainUpload(files, flow, signal) {
+  const { file, end } = flow.reach;
+  const body = new FormData();
+  for (const whole of files.slice(0, file)) body.append("file", await readable(whole), "capture");
+  body.append("file", (await readable(files[file])).slice(0, end), "capture");
+  const query = { flow_id: flow.flow_id, window: flow.window };
+  return api("explain", { method: "POST", query, body, signal });
+}
+
+const inFile = (file, message) => new Error(`${file.name}: ${message}`);
+
+/** To fetch, a file that cannot be read looks the same as a gateway that is away. */
+async function readable(file) {
+  try {
+    await file.slice(0, 1).arrayBuffer();
+  } catch {
+    throw inFile(file, "It cannot be read. It is a folder, or has changed since it was chosen.");
+  }
+  return file;
+}
+
+const read = async (file, start, length) => (await readable(file)).slice(start, start + length);
+
+/** A chunk may be sent again: the gateway goes on where it stopped. */
+async function post(body, query, signal, onWait) {
+  let failingSince;
+  for (;;) {
+    try {
+      return await api("score", { method: "POST", query, body, signal });
+    } catch (error) {
+      failingSince ??= performance.now();
+      const patient = performance.now() - failingSince < PATIENCE_MS;
+      if (!patient || !PASSING_FAULTS.includes(error.status)) throw error;
+      onWait(error.message);
+      await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+    }
+  }
+}

@@ -1,0 +1,3 @@
+from tests.service.conftest import model, service
+
+__all__ = ["model", "service"]
