@@ -75,7 +75,7 @@ class Delivery:
     entry: str
     message: Message
     attempt: int  # counted from 1
-    parcel: str = ""  # where the bus keeps the body, if not in the entry
+    blob: str = ""  # where the bus keeps the body, if not in the entry
 
 
 class Bus(Protocol):

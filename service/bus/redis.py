@@ -2,7 +2,7 @@
 
 The queues, inboxes and members carry one hash tag, so on a cluster they keep their order, one read
 waits for them all, and one script finishes a batch. The bytes of the heavy queues, which are nearly
-all the load, go there as parcels: keys that are spread over every master, and that entries name.
+all the load, go there as blobs: keys that are spread over every master, and that entries name.
 """
 
 from __future__ import annotations
@@ -47,8 +47,8 @@ ROOM_BYTES = 1 << 30
 ALERTING_SHARE = 0.75
 REQUEST_SHARE = 0.9
 INLINE_QUEUES = (Queue.QUICK, Queue.SET_ASIDE)
-# A process that dies between writing a parcel and its entry leaves a key that nobody deletes.
-PARCEL_SECONDS = 7 * 24 * 3600
+# A process that dies between writing a blob and its entry leaves a key that nobody deletes.
+BLOB_SECONDS = 7 * 24 * 3600
 _NO_MEMORY = "the bus is full: Redis is near its maxmemory"
 
 
@@ -78,14 +78,14 @@ class RedisBus:
 
     def put(self, queue: Queue, message: Message) -> str:
         share = ALERTING_SHARE if queue in ALERTING_LANES else REQUEST_SHARE
-        # The same name each time, so that trying again and again leaves one parcel.
-        parcel = self._store(queue, message, f"{queue}:{message.ticket}", share)
+        # The same name each time, so that trying again and again leaves one blob.
+        blob = self._store(queue, message, f"{queue}:{message.ticket}", share)
         keys = [SIZES, *map(_stream, (queue, *sharing_room(queue)))]
         limits = self._limit, self._room, share
-        entry: bytes | int = self._run(scripts.PUT, keys, *limits, *_fields(message, parcel))
+        entry: bytes | int = self._run(scripts.PUT, keys, *limits, *_fields(message, blob))
         if isinstance(entry, bytes):
             return entry.decode()
-        self._discard(parcel)
+        self._discard(blob)
         raise OverloadError("the bus is full" if entry == scripts.FULL else _NO_MEMORY)
 
     def holds(self, queue: Queue, entry: str) -> bool:
@@ -161,7 +161,7 @@ class RedisBus:
         try:
             masters = {address for _, address in self._nodes.masters()}
             for address in masters or [self._login.address]:
-                for key in (PREFIX, _parcel("", "")) if masters else (PREFIX,):
+                for key in (PREFIX, _blob("", "")) if masters else (PREFIX,):
                     check = "EVAL", scripts.FORBIDDEN, 0, key, *scripts.COMMANDS
                     if command := self._nodes.ask(address, *check):
                         return (
@@ -182,30 +182,30 @@ class RedisBus:
     ) -> bool:
         keys = [SIZES, _stream(delivery.queue), _inbox(delivery.message.inbox)]
         values: list[Word] = [GROUP, delivery.entry, -size, reply, int(INBOX_SECONDS)]
-        parcel = ""
+        blob = ""
         if forward:
             queue, message = forward[0], Message(delivery.message.ticket, "", forward[1])
-            parcel = self._store(queue, message, f"{queue}:{uuid4().hex}", share=0)
+            blob = self._store(queue, message, f"{queue}:{uuid4().hex}", share=0)
             keys.append(_stream(queue))
             kept = SET_ASIDE_LIMIT if queue is Queue.SET_ASIDE else 0
-            values += [kept, SET_ASIDE_BYTES, *_fields(message, parcel)]
+            values += [kept, SET_ASIDE_BYTES, *_fields(message, blob)]
         first = bool(self._run(scripts.FINISH, keys, *values))
-        self._discard(delivery.parcel if first else parcel)
+        self._discard(delivery.blob if first else blob)
         return first
 
     def _store(self, queue: Queue, message: Message, name: str, share: float) -> str:
-        """The key of the message's new parcel, or "" if the body belongs in its entry."""
+        """The key of the message's new blob, or "" if the body belongs in its entry."""
         if queue in INLINE_QUEUES or not self._nodes.masters():
             return ""
-        parcel = _parcel(message.ticket, name)
-        if not self._run(scripts.STORE, [parcel], message.body, PARCEL_SECONDS, share):
+        blob = _blob(message.ticket, name)
+        if not self._run(scripts.STORE, [blob], message.body, BLOB_SECONDS, share):
             raise OverloadError(_NO_MEMORY)
-        return parcel
+        return blob
 
-    def _discard(self, parcel: str) -> None:
-        if parcel:
+    def _discard(self, blob: str) -> None:
+        if blob:
             with suppress(UnavailableError):  # it expires
-                self._nodes.call(parcel, "DEL", parcel)
+                self._nodes.call(blob, "DEL", blob)
 
     def _open(self, entries: Sequence[tuple[Any, ...]]) -> list[Delivery]:
         """Each is a queue, an attempt, and an entry's ID and fields as Redis gives them."""
@@ -220,9 +220,9 @@ class RedisBus:
             raise
 
     def _fetch(self, delivery: Delivery, size: int) -> Delivery | None:
-        if not delivery.parcel:
+        if not delivery.blob:
             return delivery
-        if (body := self._nodes.call(delivery.parcel, "GET", delivery.parcel)) is not None:
+        if (body := self._nodes.call(delivery.blob, "GET", delivery.blob)) is not None:
             return replace(delivery, message=replace(delivery.message, body=body))
         # With the entry gone and no reply, a producer sends its batch again.
         if self._finish(delivery, size) and delivery.queue is Queue.FINDINGS:
@@ -263,7 +263,7 @@ def _members(group: Group) -> str:
     return f"{PREFIX}members:{group}"
 
 
-def _parcel(ticket: str, name: str) -> str:
+def _blob(ticket: str, name: str) -> str:
     """A batch and its findings share a node, so a batch that could be read can be finished."""
     return f"{{oddflow-{zlib.crc32(ticket.encode()):08x}}}:{name}"
 
@@ -273,16 +273,16 @@ def _milliseconds(seconds: float) -> int:
     return max(1, round(seconds * 1000))
 
 
-def _fields(message: Message, parcel: str) -> tuple[Word, ...]:
-    return len(message.body), message.ticket, message.inbox, b"" if parcel else message.body, parcel
+def _fields(message: Message, blob: str) -> tuple[Word, ...]:
+    return len(message.body), message.ticket, message.inbox, b"" if blob else message.body, blob
 
 
 def _delivery(queue: Queue, attempt: int, entry: bytes, words: list[bytes]) -> tuple[Delivery, int]:
-    """With the size of its body, which a parcel may no longer have."""
+    """With the size of its body, which a blob may no longer have."""
     fields = dict(zip(words[::2], words[1::2], strict=True))
-    ticket, inbox, parcel, size = (
+    ticket, inbox, blob, size = (
         fields.get(name, b"").decode(errors="replace")
-        for name in (b"ticket", b"inbox", b"parcel", b"size")
+        for name in (b"ticket", b"inbox", b"blob", b"size")
     )
     message = Message(ticket, inbox, fields.get(b"body", b""))
-    return Delivery(queue, entry.decode(), message, attempt, parcel), int(size or 0)
+    return Delivery(queue, entry.decode(), message, attempt, blob), int(size or 0)

@@ -7,11 +7,11 @@ Redis that is out of memory, since only finishing frees any; the two that add wo
 _START = "#!lua flags=allow-oom\n"
 # The count of a queue's bytes changes with its entries, and an empty queue starts it afresh.
 _APPEND = """
-local function append(sizes, queue, size, ticket, inbox, body, parcel)
+local function append(sizes, queue, size, ticket, inbox, body, blob)
     if redis.call('XLEN', queue) == 0 then redis.call('HDEL', sizes, queue) end
     redis.call('HINCRBY', sizes, queue, size)
     return redis.call('XADD', queue, '*',
-        'ticket', ticket, 'inbox', inbox, 'body', body, 'parcel', parcel, 'size', size)
+        'ticket', ticket, 'inbox', inbox, 'body', body, 'blob', blob, 'size', size)
 end
 """
 # Where INFO is forbidden, the bus's own limit is the only one.
@@ -30,7 +30,7 @@ local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 FULL, NO_MEMORY = 0, 1  # what PUT returns in place of an entry
 
 # KEYS: sizes, queue, the queues that share its room.
-# ARGV: most batches, most bytes, share of maxmemory, size, ticket, inbox, body, parcel.
+# ARGV: most batches, most bytes, share of maxmemory, size, ticket, inbox, body, blob.
 PUT = f"""{_START}{_APPEND}{_FITS}
 local batches, bytes = 0, tonumber(ARGV[4])
 for i = 3, #KEYS do
@@ -42,7 +42,7 @@ if batches >= tonumber(ARGV[1]) or batches > 0 and bytes > tonumber(ARGV[2]) the
 if not fits(#ARGV[7], ARGV[3]) then return {NO_MEMORY} end
 return append(KEYS[1], KEYS[2], unpack(ARGV, 4))
 """
-# KEYS: parcel. ARGV: body, lifetime, share of maxmemory or 0 for no limit.
+# KEYS: blob. ARGV: body, lifetime, share of maxmemory or 0 for no limit.
 STORE = f"""{_START}{_FITS}
 if ARGV[3] ~= '0' and not fits(#ARGV[1], ARGV[3]) then return false end
 return redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])

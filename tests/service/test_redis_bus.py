@@ -197,7 +197,7 @@ def early_bus(cluster_and_early_bus):
     return cluster_and_early_bus[1]
 
 
-def parcels(node):
+def blobs(node):
     return node.client().keys("{oddflow-*")
 
 
@@ -205,27 +205,27 @@ def test_batches_and_findings_spread_over_the_masters_in_order(cluster, early_bu
     bus, sent = early_bus, [message(number, 50_000) for number in range(90)]
     for each in sent:
         bus.put(Queue.TAP, each)
-    assert all(len(parcels(master)) >= 20 for master in cluster.masters)
+    assert all(len(blobs(master)) >= 20 for master in cluster.masters)
     assert cluster.owner(PREFIX).run("MEMORY USAGE", f"{PREFIX}queue:tap") < 50_000
     taken = bus.take(LANES, 90)
     assert [delivery.message for delivery in taken] == sent
     for delivery in [*taken, taken[0]]:
         bus.finish(delivery, forward=(Queue.FINDINGS, delivery.message.body))
-    assert all(len(parcels(master)) >= 20 for master in cluster.masters)
+    assert all(len(blobs(master)) >= 20 for master in cluster.masters)
     findings = bus.take([Queue.FINDINGS], 100)
     assert [each.message.body for each in findings] == [each.body for each in sent]
     assert all(bus.finish(each) for each in findings)
-    assert not any(parcels(master) for master in cluster.masters)
+    assert not any(blobs(master) for master in cluster.masters)
 
 
 def test_a_batch_that_is_refused_or_lost_leaves_nothing(cluster):
     bus = RedisBus(cluster.masters[0].url, LEASE, room=1000)
     lost = bus.put(Queue.TAP, message(0, 100))
     for master in cluster.masters:
-        for key in parcels(master):
+        for key in blobs(master):
             master.run("DEL", key)
     assert fill(bus, Queue.TAP, 100, count(1)) == 9
-    assert sum(len(parcels(master)) for master in cluster.masters) == 9
+    assert sum(len(blobs(master)) for master in cluster.masters) == 9
     assert [delivery.message for delivery in bus.take(LANES, 2)] == [message(1, 100)]
     assert not bus.holds(Queue.TAP, lost)  # so its producer sends it again
     assert fill(bus, Queue.TAP, 100, count(20)) == 1
@@ -264,8 +264,8 @@ def test_slots_move_under_a_batch(cluster, early_bus):
     bus = early_bus
     bus.set_setting("x", b"1")
     bus.put(Queue.TAP, message())
-    (parcel,) = [key for master in cluster.masters for key in parcels(master)]
-    with moving(cluster, parcel) as end:
+    (blob,) = [key for master in cluster.masters for key in blobs(master)]
+    with moving(cluster, blob) as end:
         (delivery,) = bus.take(LANES)
         assert delivery.message == message()
         end()
