@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,10 +59,36 @@ class Tail:
 
 
 @dataclass(frozen=True)
+class ProvisionalCalibration:
+    beginnings: dict[str, Tail]  # of the distance of a normal head's first packets, by their kind
+    verdict: Tail | None = None  # of the scores of normal provisional heads, if there were enough
+
+
+@dataclass(frozen=True)
 class Calibration:
+    """Of final heads. It holds those of the other two kinds of result."""
+
     tails: dict[str, Tail]  # by detector
     weights: dict[str, float]  # by detector; they sum to 1
     blend: Tail
+    windows: Calibration | None = None  # None if training saw too few to judge them
+    provisional: ProvisionalCalibration | None = None
+
+    @staticmethod
+    def restore(saved: dict[str, Any]) -> Calibration:
+        """The inverse of `asdict`."""
+        windows, early = saved.get("windows"), saved.get("provisional")
+        return Calibration(
+            _tails(saved["tails"]),
+            saved["weights"],
+            Tail(**saved["blend"]),
+            Calibration.restore(windows) if windows else None,
+            ProvisionalCalibration(
+                _tails(early["beginnings"]), Tail(**early["verdict"]) if early["verdict"] else None
+            )
+            if early
+            else None,
+        )
 
     @staticmethod
     def fit(held_out: Scores, tails: dict[str, Tail], weights: dict[str, float]) -> Calibration:
@@ -75,6 +102,10 @@ class Calibration:
         verdict = self.blend(_blend(scores, self.weights))
         unseen = np.isnan(scores[:, DETECTORS.index("disenmamba")])
         return np.where(unseen, scores[:, DETECTORS.index("neighbours")], verdict), scores
+
+
+def _tails(saved: dict[str, Any]) -> dict[str, Tail]:
+    return {name: Tail(**tail) for name, tail in saved.items()}
 
 
 def detector_scores(raw: Scores, tails: dict[str, Tail]) -> Scores:

@@ -18,7 +18,7 @@ from safetensors import numpy as safetensors
 
 from oddflow.errors import ModelError
 from oddflow.files import replace_file
-from oddflow.models.calibration import Calibration, Tail
+from oddflow.models.calibration import Calibration
 from oddflow.models.card import ModelCard
 from oddflow.models.disenmamba.config import DisenMambaConfig
 from oddflow.models.freeup.config import FreeUpConfig
@@ -93,7 +93,7 @@ def prepare(folder: Path) -> set[str]:
 def read(folder: Path) -> tuple[ModelCard, Contents]:
     manifest = _read_manifest(folder)
     files = {role: _read_file(folder, role, sha) for role, sha in manifest["sha256"].items()}
-    sizes, calibration = manifest["preset"], manifest["calibration"]
+    sizes = manifest["preset"]
     preset = Preset(
         sizes["name"],
         sizes["encoding"],
@@ -109,11 +109,7 @@ def read(folder: Path) -> tuple[ModelCard, Contents]:
             files["freeup.onnx"],
             safetensors.load(files["probes.safetensors"]),
         ),
-        Calibration(
-            {name: Tail(**tail) for name, tail in calibration["tails"].items()},
-            calibration["weights"],
-            Tail(**calibration["blend"]),
-        ),
+        Calibration.restore(manifest["calibration"]),
         Neighbours(**safetensors.load(stored)) if stored else None,
         manifest["trained_on"],
         safetensors.load(habits) if habits else None,

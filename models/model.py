@@ -9,11 +9,13 @@ import numpy as np
 
 from oddflow.errors import ModelError
 from oddflow.models import engines, folder
+from oddflow.models.calibration import Scores
 from oddflow.models.card import ModelCard
+from oddflow.models.provisional import Beginnings
 from oddflow.models.raw_scores import RawScorer
 from oddflow.models.reasons import Explainer
 from oddflow.models.results import DETECTORS, UNJUDGED, Results, Thresholds
-from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, Heads
+from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, PROVISIONAL, Heads
 
 PROBE_TOLERANCE = 0.05  # half precision stays well inside this, and a broken kernel does not
 
@@ -38,6 +40,7 @@ class Model:
         self.card, self.contents, self.device, self.engines = card, contents, device, built
         self.raw_scores = RawScorer(contents.networks.preset, built)
         self.explainer = Explainer(contents.neighbours) if contents.neighbours else None
+        self._beginnings = Beginnings(contents.neighbours) if contents.neighbours else None
 
     def check(self) -> None:
         """Compares the networks' engines with the scores that their reference gave."""
@@ -58,12 +61,26 @@ class Model:
         self, heads: Heads, thresholds: Thresholds, network_budget: int | None = None
     ) -> Results:
         """With a budget, the networks see only that many new heads, the most suspicious first."""
-        score, scores = self.contents.calibration(self.raw_scores(heads, network_budget))
+        score, scores = self._calibrated(heads, self.raw_scores(heads, network_budget))
         if self.explainer is None:
             return Results(heads.flows, score, scores, np.full(len(heads), UNJUDGED, np.int8), {})
         columns = {"score": score, **dict(zip(DETECTORS, scores.T, strict=True))}
         above = [columns[name] > cutoff for name, cutoff in thresholds.cutoffs().items()]
-        anomalous = np.where(heads.flows["window"] > 0, UNJUDGED, np.any(above, axis=0))
+        anomalous = np.any(above, axis=0).astype(np.int8)
+        if self.contents.calibration.windows is None:
+            anomalous[heads.flows["window"] > 0] = UNJUDGED
         rows = np.flatnonzero(anomalous == 1)
         reasons = dict(zip(rows.tolist(), self.explainer.reasons(heads.take(rows)), strict=True))
-        return Results(heads.flows, score, scores, anomalous.astype(np.int8), reasons)
+        return Results(heads.flows, score, scores, anomalous, reasons)
+
+    def _calibrated(self, heads: Heads, raw: Scores) -> tuple[Scores, Scores]:
+        calibration = self.contents.calibration
+        score, scores = calibration(raw)
+        later, early = heads.flows["window"] > 0, heads.flows["stage"] == PROVISIONAL
+        if calibration.windows and later.any():
+            score[later], scores[later] = calibration.windows(raw[later])
+        if calibration.provisional and self._beginnings and early.any():
+            score[early], scores[early] = self._beginnings.rescore(
+                heads.where(early), score[early], scores[early], calibration.provisional
+            )
+        return score, scores

@@ -14,7 +14,7 @@ from oddflow.models.encoding.sheet import MISSING, PACKET, START, VALUE, Sheet
 from oddflow.models.neighbours.search import FAR, STEP, UNIT, Grids, Neighbours, spread
 from oddflow.models.results import Reason
 from oddflow.models.wording import NAME_IN, WORDS
-from oddflow.traffic.heads import HEAD_PACKETS, Heads
+from oddflow.traffic.heads import HEAD_PACKETS, PROVISIONAL, Heads
 
 Floats = NDArray[np.float32]
 
@@ -26,16 +26,15 @@ FLOWS_AT_ONCE = 256
 SAMPLED = 512
 BYTE_NORM = 8
 
-_NAMES = [field.name for field in f.FIELDS]
 # One reason is given for a field, however many packets have it, and one for a name's shape.
-_SUBJECTS = np.array(_NAMES)
+_SUBJECTS = np.array(f.NAMES)
 _SUBJECTS[f.NAME_LENGTH : f.NAME_SUFFIX] = "name_length"
 _GROUPS = [np.flatnonzero(subject == _SUBJECTS) for subject in dict.fromkeys(_SUBJECTS)]
-_IS_BYTE = np.isin(_NAMES, ["payload", "name"])
+_IS_BYTE = np.isin(f.NAMES, ["payload", "name"])
 # Oddness is nearly the same in every packet; the slope breaks ties towards the first.
 _EMPHASIS = f.IMPORTANCE**0.03
 _EMPHASIS[_IS_BYTE] *= 0.7
-_EMPHASIS[np.isin(_NAMES, ["tcp_sequence", "gap"])] *= 0.4  # more often an effect than a cause
+_EMPHASIS[np.isin(f.NAMES, ["tcp_sequence", "gap"])] *= 0.4  # more often an effect than a cause
 _EMPHASIS[f.NAME_LENGTH] *= 1.3  # it says more than the measures that grow with it
 # To an analyst, a flow of another protocol is never a like one.
 _LIKENESS = np.where(np.arange(f.POSITIONS) == f.PROTOCOL, 20 * STEP, STEP)
@@ -48,7 +47,9 @@ def _difference(first: Grids, second: Grids) -> Floats:
     return difference
 
 
-class Explainer:
+class _Crowd:
+    """The normal heads, or the normal windows."""
+
     def __init__(self, neighbours: Neighbours) -> None:
         self._neighbours = neighbours
         self._grids = spread(neighbours.grids)
@@ -81,7 +82,6 @@ class Explainer:
         return rarity
 
     def oddness(self, tokens: Grids) -> tuple[Floats, NDArray[np.int32]]:
-        """How odd each field is, and the normal grid that has its usual value: [flow, position]."""
         distances, indices = self._neighbours.nearest(tokens, COMPARED, _LIKENESS)
         weights = np.exp((distances[:, :1] - distances) / np.float32(CLOSENESS * UNIT))
         weights *= np.sqrt(self._neighbours.counts[indices])
@@ -95,18 +95,38 @@ class Explainer:
         rarity = self._rarity[np.arange(f.POSITIONS), flows]
         # The floor leaves the rarest fields to speak for a flow that training saw, but seldom.
         oddness = (differs * (1 - varies / 2) + 0.01) * comparable * rarity * _EMPHASIS
-        return np.where(flows == FAR, 0, oddness).astype(np.float32), usual
+        return np.where(flows == FAR, 0, oddness).astype(np.float32), self._neighbours.values[usual]
+
+
+class Explainer:
+    """Compares heads with heads, and windows with windows."""
+
+    def __init__(self, neighbours: Neighbours) -> None:
+        kinds = {False: neighbours.of_heads, True: neighbours.of_windows}
+        self._crowds = {later: _Crowd(kind) for later, kind in kinds.items() if len(kind.counts)}
+
+    def oddness(self, tokens: Grids) -> tuple[Floats, NDArray[np.int32]]:
+        """How odd each field is, and its usual value: [flow, position]. 0 with no normal window."""
+        oddness, usual = np.zeros(tokens.shape, np.float32), np.zeros(tokens.shape, np.int32)
+        for later, crowd in self._crowds.items():
+            if (rows := f.are_windows(tokens) == later).any():
+                oddness[rows], usual[rows] = crowd.oddness(tokens[rows])
+        oddness[f.are_windows(tokens), f.PACKETS] = 0
+        return oddness, usual
 
     def reasons(self, heads: Heads) -> list[list[Reason]]:
         reasons = []
         for start in range(0, len(heads), FLOWS_AT_ONCE):
-            sheets = grid.measure(heads.slice(start, start + FLOWS_AT_ONCE))
+            part = heads.slice(start, start + FLOWS_AT_ONCE)
+            sheets = grid.measure(part)
             tokens = grid.tokens_of(sheets[..., VALUE])
             first, repeats = distinct_rows(tokens)
             oddness, usual = self.oddness(tokens[first])
-            chosen, usual_values = _oddest(oddness), self._neighbours.values[usual]
-            for sheet, row in zip(sheets, repeats.tolist(), strict=True):
-                reasons.append([_word(sheet, at, usual_values[row, at]) for at in chosen[row]])
+            oddness = oddness[repeats]
+            # More packets may yet come.
+            oddness[np.ix_(part.flows["stage"] == PROVISIONAL, [f.PACKETS, f.REPLIES])] = 0
+            for sheet, row, chosen in zip(sheets, repeats.tolist(), _oddest(oddness), strict=True):
+                reasons.append([_word(sheet, at, usual[row, at]) for at in chosen])
         return reasons
 
 
@@ -119,12 +139,13 @@ def _oddest(oddness: Floats) -> list[list[int]]:
             strength[:, column] = np.linalg.norm(oddness[:, group], BYTE_NORM, axis=1)
     order = np.argsort(-strength, axis=1, kind="stable")[:, :MOST_REASONS]
     best, strength = np.take_along_axis(best, order, 1), np.take_along_axis(strength, order, 1)
-    counts = (strength >= WEAKEST_SHARE * strength[:, :1]).sum(1)
+    counts = ((strength > 0) & (strength >= WEAKEST_SHARE * strength[:, :1])).sum(1)
     return [row[:count] for row, count in zip(best.tolist(), counts.tolist(), strict=True)]
 
 
 def _word(sheet: Sheet, position: int, usual: int) -> Reason:
-    name = _NAMES[position]
+    later = sheet[f.PACKETS, VALUE] == f.WINDOW_MARK
+    name = (f.WINDOW_NAMES if later else f.NAMES)[position]
     if name == "dest_port" and sheet[f.SOURCE_PORT, VALUE] == MISSING:
         name = "icmp_type"
     words, cell = WORDS[name], sheet[position].tolist()
@@ -138,4 +159,8 @@ def _word(sheet: Sheet, position: int, usual: int) -> Reason:
     elif words.value:
         text += "; rare on this network"
     packet = cell[PACKET] + 1
-    return Reason(packet=packet, field=words.field or name, text=f"packet {packet}, {text}")
+    place = f"packet {packet}"
+    if later:
+        in_packet = position < HEAD_PACKETS * f.COLUMNS
+        place = f"{place} of a later window" if in_packet else "in a later window"
+    return Reason(packet=packet, field=words.field or name, text=f"{place}, {text}")

@@ -36,6 +36,7 @@ def _clipped(value: int) -> str:
     return f"{value} or more" if value == MAX_VALUE else str(value)
 
 
+_content = _one_of("text", "mostly text", "binary", "random-looking")
 _hex: Format = "{:#06x}".format
 _DNS_TYPES = {
     1: "A", 2: "NS", 5: "CNAME", 6: "SOA", 10: "NULL", 12: "PTR", 15: "MX", 16: "TXT", 25: "KEY",
@@ -61,9 +62,10 @@ WORDS = {
     "tcp_mss": Words("TCP maximum segment size {}"),
     "tcp_window_scale": Words("TCP window scale {}"),
     "tcp_sequence": Words("TCP segment {}", _one_of("in order", "sent again", "out of order")),
-    "content": Words(
-        "payload is {}", _one_of("text", "mostly text", "binary", "random-looking"), "payload"
-    ),
+    "content": Words("payload is {}", _content, "payload"),
+    "client_content": Words("the client's data is {}", _content, "payload"),
+    "server_content": Words("the server's data is {}", _content, "payload"),
+    "mean_size": Words("mean payload size {} bytes", _clipped, "size"),
     "payload": Words("unusual payload bytes at offset {offset} of the IP packet", None),
     "protocol": Words("IP protocol {}", _one_of(*PROTOCOL_NAMES)),
     "ip_version": Words("IP version {}"),

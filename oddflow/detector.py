@@ -25,7 +25,7 @@ class Detector:
     def score(
         self, *captures: str | os.PathLike[str], false_alarm_rate: float = DEFAULT_FALSE_ALARM_RATE
     ) -> list[Record]:
-        """A dictionary for each flow, as `oddflow score --json` prints it."""
+        """A dictionary for each flow and later window, as `oddflow score --json` prints it."""
         return list(self.stream(*captures, false_alarm_rate=false_alarm_rate))
 
     def stream(

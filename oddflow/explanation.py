@@ -9,7 +9,7 @@ import numpy as np
 from oddflow.dissection import packet_bytes, wireshark_filter
 from oddflow.errors import CaptureError
 from oddflow.models.encoding import grid
-from oddflow.models.encoding.fields import FIELDS
+from oddflow.models.encoding.fields import NAMES, WINDOW_NAMES
 from oddflow.models.encoding.sheet import MISSING
 from oddflow.models.model import Model
 from oddflow.models.reasons import Explainer
@@ -23,10 +23,15 @@ WHOLE_PACKETS = 0xFFFF
 POOL_BYTES = 1 << 30
 
 
-def find_flow(batches: Iterable[Heads], flow_id: int) -> Heads:
+def find_flow(batches: Iterable[Heads], flow_id: int, window: int = 0) -> Heads:
+    seen = False
     for heads in batches:
-        if len(rows := np.flatnonzero(heads.flows["flow_id"] == flow_id)):
+        rows = np.flatnonzero(heads.flows["flow_id"] == flow_id)
+        seen |= len(rows) > 0
+        if len(rows := rows[heads.flows["window"][rows] == window]):
             return heads.take(rows[:1])
+    if seen:
+        raise CaptureError(f"flow {flow_id} has no window {window}")
     raise CaptureError(
         f"no flow has the ID {flow_id}: give the same captures that it was listed or scored from"
     )
@@ -62,8 +67,9 @@ def head_explanation(head: Heads, explainer: Explainer | None) -> Record:
 def _fields(explainer: Explainer, head: Heads) -> Iterable[tuple[int, Record]]:
     """Each measured field and its packet, oddest first. One such as a time gap has no bytes."""
     oddness, sheet = explainer.oddness(grid.encode(head))[0][0], grid.measure(head)[0].tolist()
+    names = WINDOW_NAMES if head.flows["window"][0] else NAMES
     for position in np.argsort(-oddness, kind="stable"):
         value, packet, start, stop = sheet[position]
         if value != MISSING:
-            name, odd = FIELDS[position].name, round(float(oddness[position]), SCORE_DECIMALS)
+            name, odd = names[position], round(float(oddness[position]), SCORE_DECIMALS)
             yield packet, {"field": name, "start": start, "stop": stop, "oddness": odd}

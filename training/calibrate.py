@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
 
 from oddflow.errors import ModelError
-from oddflow.models import engines
-from oddflow.models.cache import distinct_rows
-from oddflow.models.calibration import Calibration, Scores, Tail
+from oddflow.models import engines, provisional
+from oddflow.models.calibration import (
+    BLEND_RESOLUTION,
+    FEWEST_IN_TAIL,
+    Calibration,
+    ProvisionalCalibration,
+    Scores,
+    Tail,
+)
+from oddflow.models.encoding import grid
 from oddflow.models.encoding.fields import ABSENT, FIRST_OF_ITS_KIND, REACH
 from oddflow.models.folder import Networks
-from oddflow.models.neighbours.search import Neighbours
+from oddflow.models.neighbours.search import RESOLUTION, Neighbours
 from oddflow.models.presets import Preset
+from oddflow.models.raw_scores import RawScorer
 from oddflow.models.results import DETECTORS
+from oddflow.traffic.heads import Heads
+from oddflow.training import unfinished
+from oddflow.training.holdout import Split
 from oddflow.training.objectives import Tokens
 from oddflow.training.sample import Sample
 
@@ -26,38 +38,58 @@ RELATIVE_RESOLUTION = 0.05
 CORRUPTED_FLOWS = 500
 CORRUPTED_SHARE = 0.35
 LOW_RATES = np.geomspace(0.005, 0.1, 8)  # the false-alarm rates at which weights are compared
+BEGUN_FLOWS = 2000  # held-out heads that are cut after every packet
 
 
 def calibrate(
     networks: Networks, sample: Sample, device: str, seed: int, with_neighbours: bool = True
 ) -> tuple[Calibration, Neighbours | None]:
     preset = networks.preset
-    split = sample.split
-    neighbours = Neighbours.fit(split.learned) if with_neighbours else None
-    built = engines.build(networks, neighbours, device)
+    neighbours = Neighbours.fit(sample.learned) if with_neighbours else None
+    scorer = RawScorer(preset, engines.build(networks, neighbours, device))
+    calibration = _fit(scorer, preset, sample.split, seed)
+    if sample.window_split:
+        calibration = replace(calibration, windows=_fit(scorer, preset, sample.window_split, seed))
+    if neighbours is None:
+        return calibration, None
+    early = _fit_provisional(scorer, calibration, neighbours, sample.split.held_out)
+    # The held-out flows are normal too. Adding them now can only bring a flow's neighbours nearer.
+    neighbours = Neighbours.fit(Heads.concat([sample.flows, sample.windows]))
+    return replace(calibration, provisional=early), neighbours
+
+
+def _fit(scorer: RawScorer, preset: Preset, split: Split, seed: int) -> Calibration:
     tokens = preset.encode(split.held_out)
-    normal = _raw_scores(built, tokens)
+    normal = scorer.of_tokens(tokens)
+    corrupted = scorer.of_tokens(corrupt(tokens, preset, np.random.default_rng(seed)))
+    if not np.isfinite(np.concatenate([normal, corrupted])[:, :2]).all():
+        raise ModelError("the networks give scores that are not finite: try another --seed")
     tails = {
         name: Tail.fit(column, _resolution(preset, name, column))
         for name, column in zip(FIELD_RESOLUTION, normal.T, strict=False)
     }
-    if built.neighbours:
+    if not np.isnan(normal[0, DETECTORS.index("neighbours")]):
         tails["neighbours"] = split.novelty
-    corrupted = _raw_scores(built, corrupt(tokens, preset, np.random.default_rng(seed)))
-    weights = earn_weights(normal, corrupted)
-    # The held-out flows are normal too. Adding them now can only bring a flow's neighbours nearer.
-    neighbours = Neighbours.fit(sample.heads) if with_neighbours else None
-    return Calibration.fit(normal, tails, weights), neighbours
+    return Calibration.fit(normal, tails, earn_weights(normal, corrupted))
 
 
-def _raw_scores(built: engines.Engines, tokens: Tokens) -> Scores:
-    first, repeats = distinct_rows(tokens)
-    distinct = tokens[first]
-    near = built.neighbours(distinct) if built.neighbours else np.full(len(first), np.nan)
-    raw: Scores = np.stack([*built.networks(distinct), near], axis=1, dtype=np.float32)[repeats]
-    if not np.isfinite(raw[:, :2]).all():
-        raise ModelError("the networks give scores that are not finite: try another --seed")
-    return raw
+def _fit_provisional(
+    scorer: RawScorer, final: Calibration, learned: Neighbours, held_out: Heads
+) -> ProvisionalCalibration:
+    beginnings = provisional.Beginnings(learned)
+    some = held_out.take(np.arange(0, len(held_out), -(-len(held_out) // BEGUN_FLOWS)))
+    tokens = grid.encode(unfinished.beginnings(some))
+    distances, kinds = beginnings.distances(tokens)[:, 0], provisional.kinds(tokens)
+    tails = {
+        kind: Tail.fit(distances[kinds == kind], RESOLUTION)
+        for kind in provisional.KINDS
+        if (kinds == kind).sum() > FEWEST_IN_TAIL
+    }
+    calibration, heads = ProvisionalCalibration(tails), unfinished.as_provisional(held_out)
+    if len(heads) <= 2 * FEWEST_IN_TAIL:
+        return calibration
+    score, _ = beginnings.rescore(heads, *final(scorer(heads)), calibration)
+    return replace(calibration, verdict=Tail.fit(score, BLEND_RESOLUTION))
 
 
 def _resolution(preset: Preset, detector: str, held_out: Scores) -> float:

@@ -15,12 +15,14 @@ from torch import nn
 
 from oddflow.errors import ModelError
 from oddflow.models.cache import distinct_rows
+from oddflow.models.encoding.fields import are_windows
 from oddflow.training.checkpoint import Checkpoint, Tensors
 from oddflow.training.objectives import Objective, Tokens
 from oddflow.training.recipes import Recipe
 
 SECONDS_BETWEEN_SAVES = 10
 MOST_CHECKED_FLOWS = 2048
+WINDOW_SHARE = 0.25  # of the draws, at most: heads repeat and windows seldom do
 
 
 @dataclass
@@ -162,4 +164,8 @@ def _distinct(tokens: Tokens) -> tuple[Tokens, NDArray[np.float64]]:
     first, repeats = distinct_rows(tokens)
     order = np.argsort(first)  # fingerprints are salted, so their own order is not repeatable
     weights = np.sqrt(np.bincount(repeats)[order])
-    return tokens[first[order]], weights / weights.sum()
+    distinct = tokens[first[order]]
+    if (later := are_windows(distinct)).any():
+        most = weights[~later].sum() * WINDOW_SHARE / (1 - WINDOW_SHARE)
+        weights[later] *= min(most / weights[later].sum(), 1)
+    return distinct, weights / weights.sum()

@@ -4,6 +4,8 @@ Flows that come together are alike, so holding out single flows would promise fe
 than new traffic gives. Whole blocks of time are held out. Blocks differ widely in how much new
 traffic they bring, and the networks can be trained only once, so the neighbour detector, which is
 cheap to refit, tries every block. The blocks that are most typical of the whole are held out.
+
+Windows are split apart from heads, and by whole flows: two windows of one flow are nearly twins.
 """
 
 from __future__ import annotations
@@ -24,6 +26,7 @@ from oddflow.traffic.heads import Heads
 Span = tuple[float, float]  # from one flow's start to another's, in Unix seconds
 
 FEWEST_FLOWS = 100
+FEWEST_LONG_FLOWS = 50  # to judge windows, of which there must be FEWEST_FLOWS
 BLOCKS = 10
 HELD_OUT_BLOCKS = 2
 COMPARED_SCORES = np.array([1.5, 2.0, 2.5, 3.0])
@@ -50,6 +53,26 @@ def split(heads: Heads, learned_before: Sequence[Span] = ()) -> Split:
             "(several thousand is better)"
         )
     blocks = np.arange(len(heads)) * BLOCKS // len(heads)
+    return _split(heads, blocks, heads.flows["start_ns"] / 1e9, learned_before)
+
+
+def split_windows(windows: Heads, learned_before: Sequence[Span] = ()) -> Split | None:
+    """None if they are too few to set a threshold by."""
+    _, first, flow = np.unique(windows.flows["flow_id"], return_index=True, return_inverse=True)
+    if len(first) < FEWEST_LONG_FLOWS or len(windows) < FEWEST_FLOWS:
+        return None
+    blocks = (np.argsort(np.argsort(first)) * BLOCKS // len(first))[flow]
+    # The spans are those of heads. Windows may have been learned from the time between them too.
+    learned = [(min(learned_before)[0], max(learned_before)[1])] if learned_before else []
+    return _split(windows, blocks, windows.flows["start_ns"][first][flow] / 1e9, learned)
+
+
+def _split(
+    heads: Heads,
+    blocks: NDArray[np.intp],
+    seconds: NDArray[np.float64],
+    learned_before: Sequence[Span],
+) -> Split:
     tokens, distances = grid.encode(heads), np.empty(len(heads), np.float32)
     for block in range(BLOCKS):
         others = Neighbours.fit(heads.take(np.flatnonzero(blocks != block)))
@@ -63,7 +86,6 @@ def split(heads: Heads, learned_before: Sequence[Span] = ()) -> Split:
 
     # Blocks side by side would leave a fifth of the day unseen.
     choices = [c for c in combinations(range(BLOCKS), HELD_OUT_BLOCKS) if min(np.diff(c)) > 1]
-    seconds = heads.flows["start_ns"] / 1e9
     unseen = np.ones(len(heads), bool)
     for first, last in learned_before:
         unseen &= (seconds < first) | (seconds > last)

@@ -20,6 +20,7 @@ ALIKE = 0.75  # a flow this much nearer to a listed one than to the crowd is of 
 
 def least_like_the_rest(heads: Heads, neighbours: Neighbours, count: int) -> list[Record]:
     """Oddest first, each with its `distance`. One flow stands for all that are like it."""
+    heads, neighbours = heads.where(heads.flows["window"] == 0), neighbours.of_heads
     tokens = grid.encode(heads)
     first, repeats = distinct_rows(tokens)
     crowd = max(round(CROWD_SHARE * int(neighbours.counts.sum())), 2)

@@ -7,50 +7,103 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from oddflow.models.folder import Arrays
-from oddflow.traffic.heads import Heads
+from oddflow.models.hosts.habits import HabitLearner
+from oddflow.traffic.heads import PROVISIONAL, Heads
 from oddflow.training import holdout
+
+MOST_WINDOWS = 10_000
+WINDOWS_OF_A_FLOW = 32  # at most, so that a few endless flows do not stand for all
+EARLY_WINDOWS = 8  # a later one has less chance to be drawn, by its number
+
+
+class _Lottery:
+    """Keeps the heads with the lowest tickets. Memory holds little more than `limit` of them."""
+
+    def __init__(self, limit: int, rng: np.random.Generator) -> None:
+        self._limit, self._rng = limit, rng
+        self._kept, self._tickets = [Heads.empty()], [np.zeros(0)]
+        self._held = self.seen = 0
+        self._bar = np.inf  # the highest ticket that can still win
+
+    def enter(self, heads: Heads, rows: NDArray[np.intp]) -> None:
+        handicap = np.maximum(heads.flows["window"][rows] / EARLY_WINDOWS, 1)
+        tickets = self._rng.random(len(rows)) * handicap
+        hopeful = tickets < self._bar
+        self._kept.append(heads.take(rows[hopeful]))
+        self._tickets.append(tickets[hopeful])
+        self.seen += len(rows)
+        self._held += int(hopeful.sum())
+        if self._held > self._limit + self._limit // 4:
+            self._held = len(self.winners())
+            self._bar = float(self._tickets[0].max())
+
+    def winners(self) -> Heads:
+        tickets = np.concatenate(self._tickets)
+        rows = np.sort(np.argsort(tickets)[: self._limit])
+        self._kept, self._tickets = [Heads.concat(self._kept).take(rows)], [tickets[rows]]
+        return self._kept[0]
 
 
 @dataclass(frozen=True)
 class Sample:
-    heads: Heads  # in order of time
+    heads: Heads  # in order of time, with any windows among them
     flows_seen: int
     learned_before: Sequence[holdout.Span] = ()  # by the networks that are to be calibrated
     habits: Arrays | None = None  # learned from every flow seen, and not from the sample
 
     @staticmethod
     def draw(batches: Iterable[Heads], limit: int, seed: int = 0) -> Sample:
-        """Every flow has the same chance, and memory holds little more than `limit` flows."""
-        rng = np.random.default_rng(seed)
-        kept, tickets = [Heads.empty()], [np.zeros(0)]
-        held = seen = 0
-        bar = 1.0  # the highest ticket that can still win
+        """Up to `limit` flows, each with the same chance, and some windows beside them."""
+        flows = _Lottery(limit, np.random.default_rng(seed))
+        windows = _Lottery(min(limit, MOST_WINDOWS), np.random.default_rng([seed, 1]))
+        habits = HabitLearner()
+        for heads in batches:
+            habits.add(heads.flows)
+            flows.enter(heads, np.flatnonzero(_are_final_heads(heads)))
+            windows.enter(heads, np.flatnonzero(heads.flows["window"]))
+        drawn = Heads.concat([flows.winners(), windows.winners()])
+        in_time = drawn.take(np.argsort(drawn.flows["start_ns"], kind="stable"))
+        return Sample(in_time, flows.seen, habits=habits.habits())
 
-        def trim() -> float:
-            everyone = np.concatenate(tickets)
-            winners = np.sort(np.argsort(everyone)[:limit])
-            kept[:], tickets[:] = [Heads.concat(kept).take(winners)], [everyone[winners]]
-            return float(tickets[0].max(initial=0))
+    @cached_property
+    def flows(self) -> Heads:
+        """The final head of each flow, and no window."""
+        return self.heads.where(_are_final_heads(self.heads))
 
-        for batch in batches:
-            heads = batch.where(batch.flows["window"] == 0)
-            drawn = rng.random(len(heads))
-            rows = np.flatnonzero(drawn < bar)
-            kept.append(heads.take(rows))
-            tickets.append(drawn[rows])
-            seen, held = seen + len(heads), held + len(rows)
-            if held > limit + limit // 4:
-                bar, held = trim(), limit
-        trim()
-        return Sample(kept[0].take(np.argsort(kept[0].flows["start_ns"], kind="stable")), seen)
+    @cached_property
+    def windows(self) -> Heads:
+        """Those that training uses."""
+        rng = np.random.default_rng(0)
+        rows = rng.permutation(np.flatnonzero(self.heads.flows["window"]))
+        rows = rows[np.argsort(self.heads.flows["flow_id"][rows], kind="stable")]
+        ids = self.heads.flows["flow_id"][rows]
+        rows = rows[np.arange(len(rows)) - np.searchsorted(ids, ids) < WINDOWS_OF_A_FLOW]
+        return self.heads.take(np.sort(rng.permutation(rows)[:MOST_WINDOWS]))
 
     def describe(self) -> dict[str, int]:
         """What a model's card says of its training data. Times are Unix seconds."""
-        first, last = (int(time) // 10**9 for time in self.heads.flows["start_ns"][[0, -1]])
-        return {"flows": len(self.heads), "of_flows": self.flows_seen, "from": first, "to": last}
+        first, last = (int(time) // 10**9 for time in self.flows.flows["start_ns"][[0, -1]])
+        counts = {"flows": len(self.flows), "of_flows": self.flows_seen}
+        return {**counts, "windows": len(self.windows), "from": first, "to": last}
 
     @cached_property
     def split(self) -> holdout.Split:
-        return holdout.split(self.heads, self.learned_before)
+        return holdout.split(self.flows, self.learned_before)
+
+    @cached_property
+    def window_split(self) -> holdout.Split | None:
+        return holdout.split_windows(self.windows, self.learned_before)
+
+    @cached_property
+    def learned(self) -> Heads:
+        """The heads and windows that are not held out."""
+        windows = self.window_split.learned if self.window_split else self.windows
+        return Heads.concat([self.split.learned, windows])
+
+
+def _are_final_heads(heads: Heads) -> NDArray[np.bool_]:
+    final: NDArray[np.bool_] = (heads.flows["window"] == 0) & (heads.flows["stage"] != PROVISIONAL)
+    return final

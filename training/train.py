@@ -9,16 +9,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from oddflow.models import folder
 from oddflow.models.disenmamba.network import DisenMamba
 from oddflow.models.freeup.network import FreeUp
 from oddflow.models.presets import Preset
+from oddflow.traffic.heads import Heads
 from oddflow.training.calibrate import calibrate
 from oddflow.training.checkpoint import Checkpoint
 from oddflow.training.export import export
-from oddflow.training.fit import Fit
+from oddflow.training.fit import WINDOW_SHARE, Fit
 from oddflow.training.objectives import disenmamba_objective, freeup_objective
 from oddflow.training.recipes import RECIPES
 from oddflow.training.sample import Sample
@@ -34,6 +36,18 @@ class Watcher:
     progress: Callable[[str, int, int], None] = lambda network, step, steps: None
 
 
+def _lessons(sample: Sample, preset: Preset) -> tuple[Heads, Heads]:
+    """What the networks learn, and what tells them when to stop."""
+    split, windows = sample.split, sample.window_split
+    if not preset.has_fields:  # raw bytes cannot show that they are a window, and most are noise
+        return split.learned, split.held_out
+    if windows is None:
+        return sample.learned, split.held_out
+    most = round(len(split.held_out) * WINDOW_SHARE / (1 - WINDOW_SHARE))
+    rows = np.random.default_rng(0).permutation(len(windows.held_out))[:most]
+    return sample.learned, Heads.concat([split.held_out, windows.held_out.take(rows)])
+
+
 class Trainer:
     """`effort` scales the number of steps. `device` is "cpu" or "cuda"."""
 
@@ -41,7 +55,7 @@ class Trainer:
         self, sample: Sample, preset: Preset, seed: int = 0, device: str = "cpu", effort: float = 1
     ) -> None:
         self._sample, self._preset, self._seed, self._device = sample, preset, seed, device
-        learned, held_out = map(preset.encode, (sample.split.learned, sample.split.held_out))
+        learned, held_out = map(preset.encode, _lessons(sample, preset))
         torch.manual_seed(seed)
         self.disenmamba = DisenMamba(preset.disenmamba, threads=torch.get_num_threads()).to(device)
         torch.manual_seed(seed)
@@ -74,7 +88,8 @@ class Trainer:
             trained_on[name] = fit.run(checkpoint, partial(watcher.progress, name))
         networks = export(self._preset, self.disenmamba, self.freeup)
         fitted = calibrate(networks, self._sample, self._device, self._seed, with_neighbours)
-        folder.write(out, folder.Contents(networks, *fitted, trained_on, self._sample.habits))
+        habits = self._sample.habits if with_neighbours else None  # both tell of one network
+        folder.write(out, folder.Contents(networks, *fitted, trained_on, habits))
         checkpoint.remove()
 
     def _say_if_long(self, watcher: Watcher) -> None:

@@ -13,6 +13,8 @@ from oddflow.models.encoding.sheet import Sheet, digest_text, lower, mix, put
 from oddflow.traffic.jit import Bytes, be16, inline
 
 UNKNOWN, DNS, TLS, HTTP = range(4)
+TEXT, MOSTLY_TEXT, STRUCTURED, DENSE = range(4)
+CONTENT_BYTES = 64
 
 DNS_HEADER = 12
 MAX_LABEL = 63
@@ -36,6 +38,20 @@ _KIND = np.full(256, _ODD, np.uint8)
 _KIND[_text(b"0123456789")] = _DIGIT
 _KIND[_text(b"bcdfghjklmnpqrstvwxz")] = _CONSONANT
 _KIND[_text(b"aeiouy-_")] = _PLAIN
+
+
+@inline
+def content(data: Bytes, at: int) -> int:
+    size = min(len(data) - at, CONTENT_BYTES)
+    text = small = 0
+    for byte in data[at : at + size]:
+        text += 32 <= byte < 127 or byte == 10 or byte == 13 or byte == 9
+        small += byte < 4
+    if 20 * text >= 19 * size:
+        return TEXT
+    if 8 * small >= size:
+        return STRUCTURED
+    return MOSTLY_TEXT if 10 * text >= 7 * size else DENSE
 
 
 @inline

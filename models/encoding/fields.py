@@ -139,9 +139,27 @@ REPLY = _flow("payload", repeat=OPENING_BYTES)
 FIELDS = tuple(_packet_fields * HEAD_PACKETS + _flow_fields)  # by position
 SCALES = np.array([field.scale for field in FIELDS], np.uint8)
 REACH = np.array([field.reach for field in FIELDS], np.int16)
+NAMES = tuple(field.name for field in FIELDS)
+
+# A window is always full and has no TLS hello, so it puts those positions to other uses.
+WINDOW_MARK = 0xFF  # in place of the count of packets
+CLIENT_CONTENT, SERVER_CONTENT, MEAN_SIZE = TLS_VERSION, TLS_CHOSEN, TLS_CIPHER_COUNT
+_IN_WINDOW = {
+    PACKETS: "window",
+    CLIENT_CONTENT: "client_content",
+    SERVER_CONTENT: "server_content",
+    MEAN_SIZE: "mean_size",
+}
+WINDOW_NAMES = tuple(_IN_WINDOW.get(position, name) for position, name in enumerate(NAMES))
+
 # For a packet's field, its position in the first packet. Any other position is its own.
 FIRST_OF_ITS_KIND = np.arange(POSITIONS)
 FIRST_OF_ITS_KIND[: HEAD_PACKETS * COLUMNS] %= COLUMNS
+
+
+def are_windows(tokens: NDArray[np.int16]) -> NDArray[np.bool_]:
+    marked: NDArray[np.bool_] = tokens[:, PACKETS] == WINDOW_MARK
+    return marked
 
 
 def _importance() -> NDArray[np.float32]:

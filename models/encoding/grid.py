@@ -7,16 +7,15 @@ from numpy.typing import NDArray
 
 from oddflow.models.encoding import applications as app
 from oddflow.models.encoding import fields as f
+from oddflow.models.encoding import later
 from oddflow.models.encoding.headers import read_ip, read_sequence, read_tcp
-from oddflow.models.encoding.sheet import MISSING, VALUE, Sheet, put
+from oddflow.models.encoding.sheet import MISSING, VALUE, Sheet, copy_bytes, put
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.jit import Bytes, Record, Records, inline, kernel
 from oddflow.traffic.protocols import ICMP, ICMPV6, TCP, UDP
 
 SNAP_BYTES = 512
 ANY_PORT, SAME_PORT, SYSTEM_PORT = range(3)
-TEXT, MOSTLY_TEXT, STRUCTURED, DENSE = range(4)
-CONTENT_BYTES = 64
 NTP_STEADY_BYTES = 4  # clock readings follow
 DENSE_STEADY_BYTES = 6  # enough for a type and a version, as in QUIC
 PING_CLOCK_BYTES = 16  # ping's payload starts with the time
@@ -47,31 +46,11 @@ def _run(heads: Heads, sheets: Sheet) -> NDArray[np.int16]:
 
 
 @inline
-def _content(data: Bytes, at: int) -> int:
-    size = min(len(data) - at, CONTENT_BYTES)
-    text = small = 0
-    for byte in data[at : at + size]:
-        text += 32 <= byte < 127 or byte == 10 or byte == 13 or byte == 9
-        small += byte < 4
-    if 20 * text >= 19 * size:
-        return TEXT
-    if 8 * small >= size:
-        return STRUCTURED
-    return MOSTLY_TEXT if 10 * text >= 7 * size else DENSE
-
-
-@inline
-def _copy(sheet: Sheet, position: int, count: int, packet: int, data: Bytes, at: int) -> None:
-    for index in range(min(count, len(data) - at)):
-        put(sheet, position + index, data[at + index], packet, at + index, at + index + 1)
-
-
-@inline
 def _steady_bytes(data: Bytes, at: int, proto: int) -> int:
     """How many of a payload's first bytes can be the same in another flow, on another day."""
     if proto == UDP and app.is_ntp(data, at):
         return NTP_STEADY_BYTES
-    return DENSE_STEADY_BYTES if _content(data, at) == DENSE else f.OPENING_BYTES
+    return DENSE_STEADY_BYTES if app.content(data, at) == app.DENSE else f.OPENING_BYTES
 
 
 @inline
@@ -86,15 +65,17 @@ def _read_opening(
         if app.read_tls_reply(sheet, packet, data, at):
             return app.TLS
         if app.read_http_reply(sheet, packet, data, at):
-            _copy(sheet, f.REPLY, min(app.before_date(data, at), f.OPENING_BYTES), packet, data, at)
+            copy_bytes(
+                sheet, f.REPLY, min(app.before_date(data, at), f.OPENING_BYTES), packet, data, at
+            )
             return app.HTTP
-        _copy(sheet, f.REPLY, _steady_bytes(data, at, proto), packet, data, at)
+        copy_bytes(sheet, f.REPLY, _steady_bytes(data, at, proto), packet, data, at)
         return known
     if app.read_tls(sheet, packet, data, at):
         return app.TLS
     if proto in (TCP, UDP) and app.read_dns(sheet, packet, data, dns_at):
         return app.DNS
-    _copy(sheet, f.REQUEST, _steady_bytes(data, at, proto), packet, data, at)
+    copy_bytes(sheet, f.REQUEST, _steady_bytes(data, at, proto), packet, data, at)
     return app.HTTP if app.read_http(sheet, packet, data, at) else known
 
 
@@ -105,14 +86,14 @@ def _read_lead(
     """What kind of bytes a payload holds, and its first few unless they are random."""
     row = packet * f.COLUMNS
     if application == app.DNS:
-        _copy(sheet, row + f.LEAD, f.LEAD_BYTES, packet, data, at + 2 + 2 * (proto == TCP))
+        copy_bytes(sheet, row + f.LEAD, f.LEAD_BYTES, packet, data, at + 2 + 2 * (proto == TCP))
     elif app.is_tls_record(data, at):
-        _copy(sheet, row + f.LEAD, f.LEAD_BYTES, packet, data, at)
+        copy_bytes(sheet, row + f.LEAD, f.LEAD_BYTES, packet, data, at)
     elif application != app.TLS:
-        content = _content(data, at)
-        put(sheet, row + f.CONTENT, content, packet, at, min(at + CONTENT_BYTES, len(data)))
-        if first or content != DENSE:
-            _copy(sheet, row + f.LEAD, f.LEAD_BYTES, packet, data, at)
+        content = app.content(data, at)
+        put(sheet, row + f.CONTENT, content, packet, at, min(at + app.CONTENT_BYTES, len(data)))
+        if first or content != app.DENSE:
+            copy_bytes(sheet, row + f.LEAD, f.LEAD_BYTES, packet, data, at)
 
 
 @inline
@@ -170,9 +151,15 @@ def _read_packets(sheet: Sheet, flow: Record, packets: Records, stored: Bytes) -
             client_due, server_due = (client_due, due) if reply else (due, server_due)
         payload_at += PING_CLOCK_BYTES * is_ping
         if payload_at < len(data):
-            _read_payload(sheet, index, data, payload_at, flow.proto, not spoken & 1 << reply)
-            spoken |= 1 << reply
+            first = not spoken & 1 << reply
+            if not flow.window:
+                _read_payload(sheet, index, data, payload_at, flow.proto, first)
+                spoken |= 1 << reply
+            elif later.read_payload(sheet, index, data, payload_at, flow.proto, first):
+                spoken |= 1 << reply
     put(sheet, f.REPLIES, replies, flow.packets - 1, 0, 0)
+    if flow.window:
+        later.summarise(sheet, flow.packets)
 
 
 @kernel

@@ -22,6 +22,12 @@ def put(sheet: Sheet, position: int, value: int, packet: int, start: int, stop: 
 
 
 @inline
+def copy_bytes(sheet: Sheet, position: int, count: int, packet: int, data: Bytes, at: int) -> None:
+    for index in range(min(count, len(data) - at)):
+        put(sheet, position + index, data[at + index], packet, at + index, at + index + 1)
+
+
+@inline
 def mix(digest: int, value: int) -> int:
     """Folds one more value into a 16-bit digest."""
     return (digest * 31421 + value + 1) % 65521

@@ -13,7 +13,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from oddflow.models.encoding.fields import ABSENT, IMPORTANCE, POSITIONS, REACH
+from oddflow.models.encoding.fields import ABSENT, IMPORTANCE, POSITIONS, REACH, are_windows
 from oddflow.models.encoding.grid import encode, measure, tokens_of
 from oddflow.models.encoding.sheet import VALUE
 from oddflow.traffic.heads import Heads
@@ -21,7 +21,7 @@ from oddflow.traffic.heads import Heads
 Grids = NDArray[np.int16]
 
 NEAREST = 3  # flows whose distances make the score
-MAX_GRIDS = 8192
+MAX_GRIDS, MAX_WINDOW_GRIDS = 8192, 2048  # apart, so that windows push out no head
 RESOLUTION = 0.5  # the least rise in the score that may make a flow ten times rarer
 UNIT = 96  # the distance that a whole difference makes at a position of importance 1
 STEP = np.maximum(np.round(UNIT * IMPORTANCE / REACH), 1).astype(np.int16)
@@ -34,6 +34,18 @@ def spread(grids: Grids) -> Grids:
     return np.where(grids == ABSENT, FAR, grids)
 
 
+def _distinct(heads: Heads, most: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    # Sorted by the positions that count most, so that the grids in one tile are alike.
+    order = np.argsort(-IMPORTANCE, kind="stable")
+    rows = np.ascontiguousarray(encode(heads)[:, order], ">u2").view(f"V{2 * POSITIONS}").ravel()
+    _, first, counts = np.unique(rows, return_index=True, return_counts=True)
+    if len(first) > most:
+        rng = np.random.default_rng(0)
+        kept = np.sort(rng.choice(len(first), most, False, counts / counts.sum()))
+        first, counts = first[kept], counts[kept]
+    return measure(heads.take(first))[..., VALUE], counts.astype(np.int32)
+
+
 @dataclass(frozen=True)
 class Neighbours:
     """One normal flow's measured values for each distinct grid, and how many flows had it."""
@@ -43,17 +55,21 @@ class Neighbours:
 
     @staticmethod
     def fit(heads: Heads) -> Neighbours:
-        grids = encode(heads)
-        # Sorted by the positions that count most, so that the grids in one tile are alike.
-        order = np.argsort(-IMPORTANCE, kind="stable")
-        rows = np.ascontiguousarray(grids[:, order], ">u2").view(f"V{2 * POSITIONS}").ravel()
-        _, first, counts = np.unique(rows, return_index=True, return_counts=True)
-        if len(first) > MAX_GRIDS:
-            rng = np.random.default_rng(0)
-            kept = np.sort(rng.choice(len(first), MAX_GRIDS, False, counts / counts.sum()))
-            first, counts = first[kept], counts[kept]
-        values = measure(heads.take(first))[..., VALUE]
-        return Neighbours(values.copy(), counts.astype(np.int32))
+        later = heads.flows["window"] > 0
+        parts = [(heads.where(~later), MAX_GRIDS), (heads.where(later), MAX_WINDOW_GRIDS)]
+        values, counts = zip(*(_distinct(*part) for part in parts), strict=True)
+        return Neighbours(np.concatenate(values), np.concatenate(counts))
+
+    @cached_property
+    def of_heads(self) -> Neighbours:
+        return self._where(~are_windows(self.grids))
+
+    @cached_property
+    def of_windows(self) -> Neighbours:
+        return self._where(are_windows(self.grids))
+
+    def _where(self, chosen: NDArray[np.bool_]) -> Neighbours:
+        return self if chosen.all() else Neighbours(self.values[chosen], self.counts[chosen])
 
     @cached_property
     def grids(self) -> Grids:

@@ -14,7 +14,7 @@ from oddflow.cli.options import (
     TzspPortsOption,
     traffic_options,
 )
-from oddflow.cli.tables import show_results
+from oddflow.cli.tables import NO_WINDOWS, show_results
 from oddflow.cli.terminal import note, write
 
 NO_EXPLAINER = (
@@ -29,6 +29,10 @@ def explain(
         int,
         typer.Option(metavar="ID", min=0, help="A flow ID from `oddflow score` on the same input."),
     ],
+    window: Annotated[
+        int,
+        typer.Option(metavar="N", min=0, max=0xFFFF, help="A later window of it. 0 is its head."),
+    ] = 0,
     model: ModelOption = None,
     false_alarm_rate: FalseAlarmRateOption = None,
     as_json: JsonOption = False,
@@ -46,9 +50,11 @@ def explain(
 
     options = traffic_options(tzsp_ports, snap_bytes=WHOLE_PACKETS, pool_bytes=POOL_BYTES)
     reader, loaded = CaptureReader(captures, options), load(model, device)
-    head = find_flow(reader, flow)
+    head = find_flow(reader, flow, window)
     record = explanation(loaded, head, Thresholds(false_alarm_rate or DEFAULT_FALSE_ALARM_RATE))
     notes = [] if loaded.explainer else [NO_EXPLAINER]
+    if loaded.explainer and record["anomalous"] is None:
+        notes.append(NO_WINDOWS)
     try:
         for packet, layers in zip(record["head"], dissect(head), strict=False):
             packet["layers"] = layers

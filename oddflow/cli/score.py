@@ -64,7 +64,7 @@ def score(
             summary = _score_locally(captures, model, device, false_alarm_rate, tzsp_ports, output)
     show_results(output.oddest)
     show_summary(summary)
-    if not as_json and summary["flows"] > top:
+    if not as_json and summary["flows"] + summary["windows"] > top:
         note(f"These are the {top:,} oddest. --top shows more, and --json every flow.")
 
 
@@ -96,12 +96,16 @@ class _Output:
         self._counter.add(len(lines))
 
     def _rank(self, records: list[Record]) -> None:
-        # With raw thresholds, a flow can be anomalous without the highest score.
-        self.oddest = heapq.nlargest(
-            self._top,
-            self.oddest + records,
-            key=lambda record: (bool(record["anomalous"]), record["score"]),
-        )
+        self.oddest = heapq.nlargest(self._top, self.oddest + records, key=_standing)
+
+
+def _standing(record: Record) -> tuple[bool, bool, float]:
+    """With raw thresholds, a flow can be anomalous without the highest score.
+
+    A model that cannot judge windows finds them all odd, so they must not fill the table.
+    """
+    comparable = not record["window"] or record["anomalous"] is not None
+    return bool(record["anomalous"]), comparable, record["score"]
 
 
 def _url_applies(context: typer.Context) -> bool:

@@ -10,6 +10,16 @@ Record = Mapping[str, Any]
 
 # Wide enough for IPv4, so that most tables keep one shape from the first batch on.
 _ENDPOINT = len("255.255.255.255:65535")
+_FATES = {
+    "early_heads": "ended early",
+    "evicted_flows": "evicted",
+    "lost_windows": "windows given up",
+}
+
+NO_WINDOWS = (
+    "Training saw too few long flows to judge later windows of them, so those get a score but no "
+    "verdict. Train on a longer capture, with whole flows."
+)
 
 
 class FlowTable:
@@ -33,11 +43,13 @@ def show_results(records: Sequence[Record]) -> None:
         return
     detectors = list(records[0]["scores"])
     header = ["SCORE", "ODD", "TIME (UTC)", "PROTO", "SOURCE", "DESTINATION", "FLOW ID"]
-    rows = [header + [name.upper() for name in detectors]]
+    with_windows = any(record["window"] for record in records)
+    rows = [header + ["WINDOW"] * with_windows + [name.upper() for name in detectors]]
     for record in records:
         verdict = {True: "yes", False: "no", None: "?"}[record["anomalous"]]
         scores = [_score(record["scores"][name]) for name in detectors]
-        rows.append([_score(record["score"]), verdict, *_flow_cells(record), *scores])
+        window = [str(record["window"] or "head")] * with_windows
+        rows.append([_score(record["score"]), verdict, *_flow_cells(record), *window, *scores])
     top, *others = _lines(rows, _widths(rows))
     lines = [top]
     for line, record in zip(others, records, strict=True):
@@ -48,9 +60,11 @@ def show_results(records: Sequence[Record]) -> None:
 def show_summary(summary: Record) -> None:
     """What was read, what was left out and why. It goes to standard error."""
     parts = [f"{summary['packets']:,} packets", f"{summary['flows']:,} flows"]
+    if summary["windows"]:
+        parts.append(f"{summary['windows']:,} later windows")
     if summary.get("anomalous") is not None:
         parts.append(f"{summary['anomalous']:,} anomalous")
-    for key, fate in {"early_heads": "ended early", "evicted_flows": "evicted"}.items():
+    for key, fate in _FATES.items():
         if summary[key]:
             parts.append(f"{summary[key]:,} {fate} to save memory")
     note(", ".join(parts))

@@ -18,7 +18,7 @@ from oddflow.cli.options import (
     TzspPortsOption,
     traffic_options,
 )
-from oddflow.cli.tables import FlowTable, show_summary
+from oddflow.cli.tables import NO_WINDOWS, FlowTable, show_summary
 from oddflow.cli.terminal import note, write
 from oddflow.settings import SettingsError
 
@@ -139,6 +139,8 @@ def _say_if_few(sample: "Sample") -> None:
             f"These are few flows: false-alarm rates below 1 in {held_out:,} will be estimates. "
             "10,000 flows or more, over a whole day, give better thresholds."
         )
+    if sample.window_split is None:
+        note(NO_WINDOWS)
 
 
 @contextmanager

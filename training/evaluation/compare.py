@@ -31,7 +31,7 @@ class Panel:
 
     def __init__(self, model: Model, baselines: Baselines | None = None) -> None:
         if baselines is None and model.contents.neighbours:
-            baselines = Baselines.from_model(model.contents.neighbours)
+            baselines = Baselines.from_model(model.contents.neighbours.of_heads)
         self._model, self._baselines = model, baselines
         self.with_thresholds = [VERDICT, *model.card.detectors] if model.card.calibrated else []
 

@@ -50,7 +50,7 @@ class Protocol:
             )
 
     def _pool(self, batches: Iterable[Heads], needed: int, kind: str, options: str) -> Heads:
-        pool = Sample.draw(batches, needed * len(self.seeds)).heads
+        pool = Sample.draw(batches, needed * len(self.seeds)).flows
         if len(pool) < needed:
             raise ModelError(
                 f"too few {kind} flows: found {len(pool):,}, and the protocol needs {needed:,}. "

@@ -1,0 +1,219 @@
+"""Later windows and provisional heads, from training to reasons."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from oddflow.cli import main
+from oddflow.models import folder
+from oddflow.models.encoding import fields as f
+from oddflow.models.encoding import grid
+from oddflow.models.model import load
+from oddflow.models.presets import PRESETS
+from oddflow.models.results import UNJUDGED, Thresholds
+from oddflow.traffic.heads import PROVISIONAL, REVISED
+from oddflow.training import sample as sampling
+from oddflow.training import unfinished
+from oddflow.training.sample import Sample
+from oddflow.training.train import Trainer, Watcher
+from tests.models.flows import NORMAL, dns_query, heads_of, read
+from tests.traffic.shorthand import pcap, tcp, udp
+from tests.training.office import Office, heads
+
+DEFAULT = Thresholds()
+
+
+@pytest.fixture(scope="module")
+def sample():
+    return Sample.draw([heads(Office(0).normal(1500))], 10**6)
+
+
+@pytest.fixture(scope="module")
+def model_folder(sample, tmp_path_factory):
+    out = tmp_path_factory.mktemp("office")
+    Trainer(sample, PRESETS["default"], effort=0.06).train(out, Watcher())
+    return out
+
+
+@pytest.fixture(scope="module")
+def model(model_folder):
+    return load(model_folder, "cpu")
+
+
+@pytest.fixture(scope="module")
+def another_day():
+    return heads(Office(1).normal(1200, slow_share=0.3), provisional_seconds=2)
+
+
+def ids(heads):
+    return set(heads.flows["flow_id"].tolist())
+
+
+def on_a_tap(flows):
+    """Provisional and revised heads, in the same order. A last packet lets the time pass."""
+    emitted = heads([*flows, [(60, udp(sport=9))]], provisional_seconds=2)
+    emitted = emitted.take(np.argsort(emitted.flows["flow_id"]))
+    return [emitted.where(emitted.flows["stage"] == stage) for stage in (PROVISIONAL, REVISED)]
+
+
+def shell(office):
+    return [(turn % 2, office.text(office.random.randint(8, 90))) for turn in range(24)]
+
+
+def keystrokes(office):
+    return [(turn % 2, office.random.randbytes(36)) for turn in range(24)]
+
+
+def keystrokes_in_tls(office):
+    """Only the shape changes, so it takes a window that lies wholly in the tunnel."""
+    return [(turn % 2, office.records(31)) for turn in range(80)]
+
+
+def upload(office):
+    return [(0, office.random.randbytes(40_000))]
+
+
+def late_shell(office):
+    return [(1, office.records(60_000)), *shell(office), *shell(office)]
+
+
+@pytest.mark.parametrize(
+    ("opening", "later"),
+    [
+        (Office.tls, shell),
+        (Office.tls, late_shell),
+        (Office.tls, keystrokes),
+        (Office.tls, keystrokes_in_tls),
+        (Office.http, keystrokes),
+        (Office.http, upload),
+    ],
+)
+def test_a_tunnel_after_a_normal_opening_is_flagged_in_a_window(model, opening, later):
+    office = Office(2)
+    results = model.judge(
+        heads([opening(office, lambda: later(office)) for _ in range(20)]), DEFAULT
+    )
+    flagged = results.flows[results.anomalous == 1]
+    assert (flagged["window"] == 0).sum() <= 1
+    assert len(set(flagged["flow_id"][flagged["window"] > 0])) >= 18
+
+
+@pytest.mark.parametrize("kind", ["window", "stage"])
+def test_normal_windows_and_provisional_heads_stay_near_the_set_rate(model, another_day, kind):
+    chosen = another_day.where(another_day.flows[kind] == 1)
+    assert len(chosen) > 400
+    assert (model.judge(chosen, Thresholds(0.02)).anomalous == 1).mean() < 0.04
+    assert model.judge(chosen, DEFAULT).anomalous.sum() <= 3
+
+
+def test_the_threshold_for_windows_is_not_idle(model, another_day):
+    windows = another_day.where(another_day.flows["window"] > 0)
+    assert 0.03 < model.judge(windows, Thresholds(0.1)).anomalous.mean() < 0.15
+
+
+def test_a_head_that_is_cut_off_raises_no_provisional_alarm(model):
+    begun = unfinished.beginnings(heads(Office(3).normal(60), windows=False))
+    assert model.judge(begun, DEFAULT).anomalous.mean() < 0.01
+    as_if_over = replace(begun, flows=begun.flows.copy())
+    as_if_over.flows["stage"] = REVISED
+    assert model.judge(as_if_over, DEFAULT).anomalous.mean() > 0.3
+
+
+def test_what_is_odd_already_is_flagged_at_once(model):
+    office = Office(4)
+    tunnel = [office.dns(office.random.randbytes(30).hex().encode() + b".t.example.net", 16)]
+    probes = [[(0, tcp("S", dport=port, ttl=41))] for port in (23, 443, 3389)]
+    early, final = (model.judge(stage, DEFAULT) for stage in on_a_tap(tunnel + probes))
+    assert early.anomalous.tolist() == final.anomalous.tolist() == [1] * 4
+    assert not {"packets", "replies"} & {r["field"] for x in early.reasons.values() for r in x}
+
+
+def test_training_cuts_heads_as_the_flow_table_does():
+    refused = [(0, tcp("S", dport=1)), (0.1, tcp("RA", dport=1, reply=True))]
+    reset = [(at / 9, tcp(flags, reply=at == 1)) for at, flags in enumerate(["S", "SA", "A", "R"])]
+    office = Office(5)
+    flows = [*office.normal(100, 0.5), refused, reset, office.tcp_flow(80, [])]
+    finals = heads(flows, windows=False)
+    cut = unfinished.as_provisional(finals.take(np.argsort(finals.flows["flow_id"])))
+    emitted, _ = on_a_tap(flows)
+    assert ids(cut) == ids(emitted)
+    assert np.array_equal(cut.packets, emitted.packets)
+    assert np.array_equal(cut.data, emitted.data)
+
+
+def test_a_window_has_no_opening_and_no_random_bytes():
+    office = Office(6)
+    flows = [
+        [(0, udp(office.random.randbytes(500), sport=port)) for _ in range(20)]
+        for port in (2000, 2001)
+    ]
+    emitted = heads(flows)
+    tokens = grid.encode(emitted)
+    assert f.are_windows(tokens).tolist() == (emitted.flows["window"] > 0).tolist()
+    first, second = tokens[f.are_windows(tokens)]
+    assert np.array_equal(first, second)
+    assert (first[f.NAME :] == f.ABSENT).all()
+
+
+def test_a_window_reads_the_names_of_a_dns_tunnel():
+    window = heads_of([udp(dns_query(b"a" * 50 + b".example.org"))] * 20).slice(1, 2)
+    assert grid.measure(window)[0, f.NAME_LONGEST, 0] == 50
+
+
+def test_no_flow_has_windows_on_both_sides_of_the_split(sample):
+    learned, held_out = sample.window_split.learned, sample.window_split.held_out
+    assert len(learned) + len(held_out) == len(sample.windows) > len(ids(sample.windows))
+    assert not ids(learned) & ids(held_out)
+
+
+def test_a_few_endless_flows_crowd_out_nothing_and_judge_nothing():
+    endless = heads_of([(at * 8, udp(sport=port)) for at in range(2000) for port in (1, 2, 3)])
+    windows = endless.where(endless.flows["window"] > 0)
+    short = read(NORMAL).where(read(NORMAL).flows["window"] == 0)
+    drawn = Sample.draw([windows, short], 300)
+    assert ids(drawn.flows) == ids(Sample.draw([short], 300).heads)
+    assert len(drawn.windows) == 3 * sampling.WINDOWS_OF_A_FLOW
+    assert (drawn.flows_seen, drawn.window_split) == (len(short), None)
+
+
+def test_a_folder_with_neither_calibration_scores_windows_without_a_verdict(
+    model_folder, another_day, tmp_path, monkeypatch
+):
+    contents, whole = folder.read(model_folder)[1], folder.asdict
+
+    def without(fields):
+        return {
+            key: value
+            for key, value in whole(fields).items()
+            if key not in ("windows", "provisional")
+        }
+
+    monkeypatch.setattr(folder, "asdict", without)
+    folder.write(tmp_path, replace(contents, neighbours=contents.neighbours.of_heads))
+    some = another_day.slice(0, 200)
+    results = load(tmp_path, "cpu").judge(some, DEFAULT)
+    assert (results.anomalous == UNJUDGED).tolist() == (some.flows["window"] > 0).tolist()
+    assert np.isfinite(results.score).all()
+
+
+def test_commands_show_windows(model_folder, tmp_path, capfd):
+    def run(*args):
+        with pytest.raises(SystemExit):
+            main([str(arg) for arg in args])
+        return capfd.readouterr()
+
+    office, path = Office(7), tmp_path / "tunnel.pcap"
+    path.write_bytes(pcap(office.tls(lambda: shell(office))))
+    given = path, "--model", model_folder
+    assert len(run("flows", path, "--json").out.splitlines()) == 1
+    head, window = map(json.loads, run("score", *given, "--json").out.splitlines())
+    assert (head["anomalous"], window["anomalous"], window["window"]) == (False, True, 1)
+    assert any("data is text; usually random-looking" in r["text"] for r in window["reasons"])
+    table = run("score", *given)
+    assert "WINDOW" in table.out
+    assert "1 flows, 1 later windows, 1 anomalous" in table.err
+    named = "explain", *given, "--flow", head["flow_id"], "--window"
+    assert json.loads(run(*named, 1, "--json").out).items() >= window.items()
+    assert "has no window 2" in run(*named, 2).err
