@@ -3,7 +3,7 @@
 import math
 
 from oddflow.models.hosts import cases, notes, rhythm, traits
-from oddflow.models.hosts.index import CROWD, ORDINARY, PRECIOUS, enter, find, host_key, word
+from oddflow.models.hosts.index import CROWD, PRECIOUS, enter, find, host_key, word
 from oddflow.models.hosts.measures import (
     ALL,
     BEACON,
@@ -24,7 +24,7 @@ SLOPE = 1.35  # a clean dozen beats score 6.5, and no beacon is blatant
 USED_DISCOUNT = 2.0  # the baseline used the service, though not regularly
 BRIEF_DISCOUNT = 1.0  # the baseline was shorter than a period
 PROVING_PERIODS = 16  # a shorter baseline need not have shown that a poll is regular
-MANY = 4  # addresses that make a poller, and sources that make a poll the custom
+MANY = 4  # addresses that make a poller, and contacts that make a poll the custom
 
 
 @inline
@@ -39,37 +39,40 @@ def _is_usual(state: Record, flow: Record, source: int, dest: int) -> bool:
 
 
 @inline
-def _fellows(state: Record, flow: Record, dest: int, joining: int) -> int:
-    """How many sources come back to the flow's service."""
-    key, rank = fold(dest, traits.service(flow)), ORDINARY if flow.answered else CROWD
-    row, new = enter(state, state.hosts_table, key, traits.start(flow), rank)
-    host = state.hosts[row]
-    host.contacts = min((0 if new else host.contacts) + joining, MANY)
-    return int(host.contacts)
+def _is_custom(state: Record, flow: Record, beats: Record, network: int) -> bool:
+    """Whether many contacts have been found to poll the flow's service in its network."""
+    key = fold(network, traits.service(flow))
+    row, new = enter(state, state.hosts_table, key, traits.start(flow), word(PRECIOUS))
+    fellows = state.hosts[row]
+    fellows.contacts = min((0 if new else fellows.contacts) + (not beats.counted), MANY)
+    beats.counted = True
+    return bool(fellows.contacts == MANY)
 
 
 @inline
-def _discount(state: Record, flow: Record, source: int, dest: int, evidence: Record) -> float:
+def _discount(state: Record, flow: Record, beats: Record, source: int, dest: int) -> float:
     """How much the baseline takes off a beacon's score."""
+    evidence = state.evidence[BEACON]
     service, period = traits.service(flow), evidence.period
     prefix = flow.dest_ip[0] & (traits.IPV4_24 if flow.ip_version == 4 else traits.IPV6_48)
     network, step = host_key(state, flow.ip_version, prefix, word(0)), notes.period_step(period)
-    for near in range(step - 1, step + 2):  # a polled service has moved to the next address
-        if find(
-            state, state.notes_table, notes.note_key(word(notes.NEARBY), network, service, near)
-        ):
+    for near in range(step - 1, step + 2):  # a polled service has moved to yet another address
+        key = notes.note_key(word(notes.NEARBY), network, service, near)
+        if find(state, state.notes_table, key):
             return math.inf
     unproven = state.baseline_seconds < PROVING_PERIODS * period
     evidence.note = notes.look_up(state, word(notes.USED), dest, service)
     if evidence.note:
         return math.inf if unproven or traits.port_class(flow) == NAMES else USED_DISCOUNT
-    if unproven and traits.port_class(flow) in (PLAIN, LOGIN):
-        rounds = state.notes[notes.look_up(state, word(HOSTS), source, service)]
-        if rounds.peaks[ALL, LONG] >= MANY and state.baseline_seconds < period:
-            return math.inf  # the baseline saw a part of one round
-    if state.baseline_seconds < period:
-        return math.inf if _fellows(state, flow, dest, word(0)) == MANY else BRIEF_DISCOUNT
-    return 0.0
+    if unproven and _is_custom(state, flow, beats, network):
+        return math.inf
+    if state.baseline_seconds >= period:
+        return 0.0
+    # The baseline may have seen only a part of one round of polling.
+    rounds = state.notes[notes.look_up(state, word(HOSTS), source, service)]
+    if rounds.peaks[ALL, LONG] >= MANY and traits.port_class(flow) in (PLAIN, LOGIN):
+        return math.inf
+    return BRIEF_DISCOUNT
 
 
 @inline
@@ -104,7 +107,7 @@ def follow(
         beats.kept, beats.untold, beats.beat_until_ns = 2, contact.flows - 1, 0
         beats.starts[0] = min(contact.starts[0], contact.starts[1])
         beats.starts[1] = max(contact.starts[0], contact.starts[1])
-        _fellows(state, flow, dest, word(1))
+        beats.counted = False
     beats.untold += 1
     evidence, at = state.evidence[BEACON], rhythm.insert(beats, time_ns)
     digits = rhythm.regularity(state, beats, at, evidence) if at >= 0 else 0.0
@@ -118,7 +121,7 @@ def follow(
     evidence.score = 0.0
     if digits >= needed:
         evidence.score = LOWEST_SCORE + SLOPE * math.log1p(digits - needed)
-        evidence.score -= _discount(state, flow, source, dest, evidence)
+        evidence.score -= _discount(state, flow, beats, source, dest)
     if evidence.score >= LOWEST_SCORE:
         beats.beat_until_ns = time_ns + int(evidence.period * SECOND / 3)
         enter(state, state.rhythms_table, key, time_ns, precious)

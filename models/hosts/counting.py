@@ -121,18 +121,23 @@ def _weigh(
 
 
 @inline
+def _is_current(host: Record, time_ns: int) -> bool:
+    return bool(0 <= host.half_hour - time_ns // (HOUR // 2) <= 1)
+
+
+@inline
 def _host(state: Record, key: int, time_ns: int, rank: int) -> int:
     row, new = enter(state, state.hosts_table, key, time_ns, rank)
-    host, half_hour = state.hosts[row], time_ns // (HOUR // 2)
-    if new or not -1 <= half_hour - host.half_hour <= 0:
-        host.half_hour, host.contacts, host.reported = half_hour, 0, False
+    host = state.hosts[row]
+    if new or not _is_current(host, time_ns):
+        host.half_hour, host.contacts, host.reported = time_ns // (HOUR // 2), 0, False
     return row
 
 
 @inline
-def _is_crowded(state: Record, key: int) -> bool:
+def _is_crowded(state: Record, key: int, time_ns: int) -> bool:
     host = state.hosts[find(state, state.hosts_table, key)]
-    return bool(host.reported or host.contacts >= FAIR_SHARE)
+    return (host.reported or host.contacts >= FAIR_SHARE) and _is_current(host, time_ns)
 
 
 @inline
@@ -145,8 +150,8 @@ def _follow(state: Record, flow: Record, source: int, to: int) -> None:
     """Counts a flow of a source that has sent more than one."""
     time_ns, dest = traits.start(flow), traits.dest_key(state, flow)
     # An address has a row as a source, and another as a destination.
-    besieged = _is_crowded(state, ~dest)
-    rank = _rank(flow, besieged or _is_crowded(state, source))
+    besieged = _is_crowded(state, ~dest, time_ns)
+    rank = _rank(flow, besieged or _is_crowded(state, source, time_ns))
     sender = state.hosts[_host(state, source, time_ns, _rank(flow, besieged))]
     key = fold(fold(source, dest), traits.service(flow))
     row, novel = enter(state, state.contacts_table, key, time_ns, rank)
@@ -169,7 +174,7 @@ def _follow(state: Record, flow: Record, source: int, to: int) -> None:
 
 @inline
 def _note_use(state: Record, flow: Record, source: int, dest: int) -> None:
-    service, rank = traits.service(flow), _rank(flow, _is_crowded(state, source))
+    service, rank = traits.service(flow), _rank(flow, _is_crowded(state, source, flow.start_ns))
     key = notes.note_key(word(notes.USED), dest, service, word(0))
     note = state.notes[notes.write(state, word(notes.USED), key, service, flow, rank)]
     if note.source[0] != flow.src_ip[0] or note.source[1] != flow.src_ip[1]:

@@ -68,6 +68,16 @@ def _of_networks(peaks: Notes, typical: Notes) -> Notes:
     return networks
 
 
+def _moving(polls: Notes) -> Notes:
+    """The networks in which one service was polled at more than one address."""
+    nearby = polls[_groups(polls["service"], polls["address"])[0]]
+    nearby["kind"] = NEARBY
+    nearby["address"][:, 0] &= np.where(nearby["ip_version"] == 4, IPV4_24, IPV6_48)
+    nearby["address"][:, 1] = 0
+    _, sizes, group = _groups(nearby["service"], nearby["address"])
+    return nearby[sizes[group] > 1]
+
+
 def _pollers(polls: Notes) -> Notes:
     """Anything can hide in the web or DNS, so there a new address is always news."""
     proto, port = polls["service"] >> 16 & 0xFF, polls["service"] & 0xFFFF
@@ -95,12 +105,10 @@ def with_customs(notes: Notes, baseline_seconds: float) -> Notes:
     """The notes that a watch looks up."""
     peaks = notes[(notes["kind"] < RECEIVED) & (notes["rank"] != CROWD)]
     polls = notes[notes["kind"] == POLL]
-    polled, nearby = polls.copy(), polls.copy()
-    polled["kind"], nearby["kind"] = POLLED, NEARBY
-    nearby["address"][:, 0] &= np.where(polls["ip_version"] == 4, IPV4_24, IPV6_48)
-    nearby["address"][:, 1] = 0
+    polled = polls.copy()
+    polled["kind"] = POLLED
     typical = _typical(peaks)
-    drawn = [typical, _of_networks(peaks, typical), polled, nearby, _pollers(polls)]
+    drawn = [typical, _of_networks(peaks, typical), polled, _moving(polls), _pollers(polls)]
     # Clocks poll by nature, and pools hand out other addresses all the time.
     if baseline_seconds < SLOWEST_NTP_SECONDS or NTP in notes["service"][notes["kind"] == USED]:
         drawn.append(_for_anyone(np.array([NTP])))

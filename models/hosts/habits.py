@@ -69,7 +69,9 @@ class HabitLearner:
         if before:
             old = notes.unpack(before)
             parts.append(old[_concern(old, distrusted)])
-        return notes.pack(np.concatenate(parts, dtype=NOTE), seconds=np.array([seconds]))
+        # Sorted, so that the file does not depend on which host was seen first.
+        kept = np.sort(np.concatenate(parts, dtype=NOTE).view(f"V{NOTE.itemsize}")).view(NOTE)
+        return notes.pack(kept, seconds=np.array([seconds]))
 
 
 def _concern(facts: NDArray[Any], addresses: Collection[str]) -> NDArray[np.bool_]:

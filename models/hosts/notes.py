@@ -20,7 +20,7 @@ POLL = MEASURES + 1  # `source` used it regularly
 # And these are drawn from the others, when a watch takes up its habits:
 POLLED = MEASURES + 2  # somebody used it regularly
 POLLER = MEASURES + 3  # this host, or any, polls many addresses on the service
-NEARBY = MEASURES + 4  # an address of this network was polled at about this period
+NEARBY = MEASURES + 4  # several addresses of this network were polled, one at about this period
 PERIOD_STEPS = 8  # of NEARBY, in a factor of e
 
 
@@ -46,7 +46,7 @@ def period_step(seconds: float) -> int:
 
 @kernel
 def write(state: Record, kind: int, key: int, service: int, flow: Record, rank: int) -> int:
-    """The row of a note on the flow's source or, for the kinds from RECEIVED on, its destination."""
+    """The row of a note on the flow's source or, from RECEIVED on, its destination."""
     row, new = enter(state, state.notes_table, key, flow.start_ns, rank)
     note = state.notes[row]
     if new:
@@ -74,9 +74,7 @@ def load(states: Records, notes: Records) -> None:
 
 
 def pack(notes: NDArray[Any], **more: NDArray[Any]) -> Arrays:
-    """In an order that does not depend on the order of flows."""
-    raw = np.sort(np.ascontiguousarray(notes).view(f"V{NOTE.itemsize}"))
-    table = raw.view(np.uint8).reshape(len(raw), NOTE.itemsize)
+    table = notes.copy().view(np.uint8).reshape(len(notes), NOTE.itemsize)
     return {"format": np.array([FORMAT], np.int64), "notes": table, **more}
 
 

@@ -2,7 +2,7 @@
 
 Starts are grouped into beats, and the gaps between beats are searched for the narrowest band that
 holds most of them. The chance is that of so many gaps in so narrow a band when flows start at
-random. Missed beats, pauses and stray flows are just gaps outside the band.
+random. Pauses and stray flows are just gaps outside the band.
 """
 
 import math
@@ -17,12 +17,14 @@ SAME_START_NS = SECOND // 10
 SHORTEST_PERIOD_NS = 4 * SECOND // 10
 FEWEST_GAPS = 7
 _BURST = 0.3  # starts closer than this share of the period are one beat
-_WIDEST_BAND = 2.1  # the longest gap over the shortest: 35% either way
+# Gaps are read as they are, and again with one of two or three periods standing for missed beats.
+_WIDEST_BANDS = (2.1, 1.3)  # the longest gap over the shortest: 35% and 13% either way
+_DENSITY = (1 / math.e, 1.0)  # the most that the logarithm of an exponential gap, so read, has
+_MOST_JOINED = 0.7  # in periods
 _NARROWEST_BAND = 0.04  # as a logarithm; more precision than this proves no more
 _FITTING_GAPS, _FITTING_TIME = 0.6, 0.35  # the least shares of both that the band holds
 _PAUSE = 10  # periods; a longer gap counts as this long
 _LOOKS = (11, 23)  # the latest so many gaps are also tried alone, in case the rhythm is new
-_DENSITY = 1 / math.e  # the most that the logarithm of an exponential gap has anywhere
 _GLANCE, _GLANCE_FITS = 8, 6
 # [n, m]: the decimal digits of the ways to choose m of n gaps, and the shortest among them.
 _WAYS = np.log10(
@@ -68,38 +70,64 @@ def insert(rhythm: Record, time_ns: int) -> int:
 
 
 @inline
-def _gaps(state: Record, rhythm: Record, at: int, guess: int) -> tuple[int, int, int]:
-    """Lists the gaps between beats, latest first. Returns how many there are, when the last beat
-    began, and the longest gap inside a beat.
-    """
+def _beats(state: Record, rhythm: Record, at: int, guess: int) -> tuple[int, int]:
+    """Lists when beats began, latest first. Returns how many, and the longest gap inside one."""
     starts = rhythm.starts
     while at + 1 < rhythm.kept and starts[at + 1] - starts[at] < _PAUSE * float(guess):
         at += 1
-    gaps, last_ns, later_ns, inside = 0, 0, -1, SAME_START_NS
-    for beat in range(at, -1, -1):
-        if beat and starts[beat] - starts[beat - 1] < _BURST * guess:
-            inside = max(inside, starts[beat] - starts[beat - 1])
-            continue
-        if later_ns < 0:
-            last_ns = starts[beat]
+    beats, inside = 0, SAME_START_NS
+    for one in range(at, -1, -1):
+        if one and starts[one] - starts[one - 1] < _BURST * guess:
+            inside = max(inside, starts[one] - starts[one - 1])
         else:
-            state.gaps[gaps] = later_ns - starts[beat]
-            gaps += 1
-        later_ns = starts[beat]
-    return gaps, last_ns, inside
+            state.beats[beats] = starts[one]
+            beats += 1
+    return beats, inside
 
 
 @inline
-def _worth_a_look(state: Record, gaps: int) -> bool:
+def _gap(state: Record, beat: int, guess: int, skipping: bool) -> float:
+    """The gap before a beat or, if beats may have been skipped, the period that it implies."""
+    gap = float(state.beats[beat] - state.beats[beat + 1])
+    if skipping and 1.5 * guess < gap < 3.5 * guess:
+        return gap / (2 if gap < 2.5 * guess else 3)
+    return gap
+
+
+@inline
+def _worth_a_look(state: Record, latest: int, widest: float) -> bool:
     """A cheap test that few random flows pass."""
-    latest = min(gaps, _GLANCE)
     for one in range(latest):
         low, fits = state.gaps[one], 0
         for other in range(latest):
-            fits += (low <= state.gaps[other]) & (state.gaps[other] <= low * _WIDEST_BAND)
+            fits += (low <= state.gaps[other]) & (state.gaps[other] <= low * widest)
         if fits >= _GLANCE_FITS:
             return True
     return False
+
+
+@inline
+def _best_band(
+    state: Record, seen: int, widest: float, span: float, inside: int, density: float
+) -> tuple[float, float, float]:
+    """The digits, the shortest and the longest gap of the least likely band in the sorted gaps."""
+    gaps, best = state.gaps, (0.0, 0.0, 0.0)
+    for fits in range(max(FEWEST_GAPS, math.ceil(_FITTING_GAPS * seen)), seen + 1):
+        low, high = 1.0, widest
+        for one in range(seen - fits + 1):
+            if gaps[one + fits - 1] * low < high * gaps[one]:
+                low, high = gaps[one], gaps[one + fits - 1]
+        period = (low + high) / 2
+        if period < SHORTEST_PERIOD_NS:  # or no band is narrow enough
+            break
+        # Joining close starts leaves no short gaps, which makes random flows look steadier.
+        chance = density * math.exp(min(inside / period, _MOST_JOINED))
+        chance *= max(math.log(high / low), _NARROWEST_BAND)
+        digits = -_WAYS[seen, fits] - (fits - 1) * math.log10(chance)
+        digits -= (seen - fits) * math.log10(1 - chance)
+        if digits > best[0] and fits * period >= _FITTING_TIME * span:
+            best = digits, low, high
+    return best
 
 
 @inline
@@ -113,36 +141,27 @@ def regularity(state: Record, rhythm: Record, at: int, evidence: Record) -> floa
     guess = rhythm.starts[max(at, 1)] - rhythm.starts[max(at, 1) - 1]
     if guess < SHORTEST_PERIOD_NS * 3 // 4:
         return 0.0
-    total, first_ns, inside = _gaps(state, rhythm, at, guess)
-    if total < FEWEST_GAPS or not _worth_a_look(state, total):
+    beats, inside = _beats(state, rhythm, at, guess)
+    gaps, total, best = state.gaps, beats - 1, 0.0
+    if total < FEWEST_GAPS:
         return 0.0
-    gaps, best, span = state.gaps, 0.0, 0.0
-    for seen in range(1, total + 1):
-        place, gap = seen - 1, gaps[seen - 1]
-        first_ns -= int(gap)
-        span += min(gap, _PAUSE * float(guess))
-        while place and gaps[place - 1] > gap:
-            gaps[place] = gaps[place - 1]
-            place -= 1
-        gaps[place] = gap
-        if seen != total and seen not in _LOOKS:
+    for reading in range(len(_WIDEST_BANDS)):
+        widest, skipping, span = _WIDEST_BANDS[reading], reading > 0, 0.0
+        for beat in range(min(total, _GLANCE)):
+            gaps[beat] = _gap(state, beat, guess, skipping)
+        if not _worth_a_look(state, min(total, _GLANCE), widest):
             continue
-        for fits in range(max(FEWEST_GAPS, math.ceil(_FITTING_GAPS * seen)), seen + 1):
-            low, high = 1.0, _WIDEST_BAND
-            for one in range(seen - fits + 1):
-                if gaps[one + fits - 1] * low < high * gaps[one]:
-                    low, high = gaps[one], gaps[one + fits - 1]
-            period = (low + high) / 2
-            if period < SHORTEST_PERIOD_NS:  # or no band is narrow enough
-                break
-            if fits * period < _FITTING_TIME * span:
-                continue
-            # Joining close starts leaves no short gaps, which makes random flows look steadier.
-            density = _DENSITY * math.exp(min(inside / period, 0.7))
-            chance = density * max(math.log(high / low), _NARROWEST_BAND)
-            digits = -_WAYS[seen, fits] - (fits - 1) * math.log10(chance)
-            digits -= (seen - fits) * math.log10(1 - chance)
-            if digits > best:
-                best, evidence.first_ns = digits, first_ns
-                evidence.period, evidence.jitter = period / SECOND, (high - low) / (high + low)
+        for seen in range(1, total + 1):
+            place, gap = seen - 1, _gap(state, seen - 1, guess, skipping)
+            span += min(gap, _PAUSE * float(guess))
+            while place and gaps[place - 1] > gap:
+                gaps[place] = gaps[place - 1]
+                place -= 1
+            gaps[place] = gap
+            if seen == total or seen in _LOOKS:
+                digits, low, high = _best_band(state, seen, widest, span, inside, _DENSITY[reading])
+                if digits > best:
+                    best, evidence.first_ns = digits, state.beats[seen]
+                    evidence.period = (low + high) / 2 / SECOND
+                    evidence.jitter = (high - low) / (high + low)
     return best

@@ -46,7 +46,8 @@ CONTACT = _record(counted_ns="i8", starts=("i8", 2), flows="i4", kept="i4")
 CELL = _record(first_ns="i8", counts=("u4", 2))
 TALLY = _record(cells=(CELL, MINUTE_CELLS + HALF_HOUR_CELLS))
 RHYTHM = _record(
-    kept="i4",
+    kept="i2",
+    counted="?",  # among those that poll its network
     untold="i4",  # flows that no case has yet
     beat_until_ns="i8",  # the end of the last beat that was reported
     starts=("i8", KEPT_STARTS),
@@ -107,6 +108,7 @@ STATE = _record(
     seed="i8",
     learning="?",
     baseline_seconds="f8",
+    beats=("i8", KEPT_STARTS),  # scratch
     gaps=("f8", KEPT_STARTS),  # scratch
     evidence=(EVIDENCE, MEASURES + 1),  # scratch
     **{f"{name}_table": TABLE for name, *_ in _TABLES},

@@ -11,7 +11,7 @@ from oddflow.models.folder import Arrays
 from oddflow.models.hosts import counting, notes, wording
 from oddflow.models.hosts.customs import with_customs
 from oddflow.models.hosts.finding import HostFinding
-from oddflow.models.hosts.measures import SECOND
+from oddflow.models.hosts.measures import HOUR, SECOND
 from oddflow.models.hosts.state import NOTE, clear, new_state, rows
 from oddflow.traffic.heads import FLOW
 
@@ -62,12 +62,14 @@ class HostWatch:
         if now_ns is not None:
             length = cases["last_ns"][due] - cases["first_ns"][due]
             pause = np.clip(length * REPORT_SHARE, SOONEST_NS, LATEST_NS)
-            ripe = (2 * pending >= flows) | (abs(now_ns - cases["reported_ns"][due]) >= pause)
+            waited = now_ns - cases["reported_ns"][due]
+            # Late flows are minutes behind. Any further back, and time itself has jumped.
+            ripe = (2 * pending >= flows) | (waited >= pause) | (waited < -HOUR)
             order = order[ripe[order]]
         due = due[order[:MAX_FINDINGS]]
         findings = [wording.finding(cases[row], self._seconds) for row in due]
         cases["pending"][due] = cases["shown"][due] = 0
-        cases["reported_ns"][due] = cases["last_ns"][due] if now_ns is None else now_ns
+        cases["reported_ns"][due] = np.maximum(cases["last_ns"][due], now_ns or 0)
         return findings
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ipaddress
+import socket
 from typing import Any
 
 from oddflow.models.hosts.finding import HOST_DETECTORS, HostFinding
@@ -62,9 +62,9 @@ def _habit(evidence: Any, usual: Any) -> str:
         return "it did nothing like that in the baseline"
     peak = int(usual["peaks"][count, window]) + (measure == REPEATS)
     who = "hosts here usually" if usual["shared"] else "usually"
-    what = "" if count != MARKED else " new contacts" if measure == RECEIVED else " unanswered"
+    what = "" if count != MARKED else " new sources" if measure == RECEIVED else " unanswered"
     if not peak:
-        return f"{who} no{what}" if measure == RECEIVED else f"{who} all are answered"
+        return f"{who} none{what}"
     where = " in one subnet" if measure == SUBNET else ""
     during = _length(min(WINDOW_SECONDS[window], usual["baseline_seconds"]))
     return f"{who} at most {peak:,}{what}{where} in {during}"
@@ -82,7 +82,7 @@ def _details(case: Any, baseline_seconds: float) -> str:
         jitter = max(evidence["jitter"], 0.01)
         rhythm = f"every {_length(evidence['period'])}, to within {jitter:.0%}"
         return f"{rhythm}: {case['flows']:,} flows in {during}; {habit}"
-    marked = "new contacts" if evidence["measure"] == RECEIVED else "unanswered"
+    marked = "from new sources" if evidence["measure"] == RECEIVED else "unanswered"
     share = 100 * case["marked"] // case["flows"]
     return f"in {during}, {share}% {marked}; {_habit(evidence, case['usual'][0])}"
 
@@ -92,10 +92,8 @@ def finding(case: Any, baseline_seconds: float) -> HostFinding:
     detector, shared, deed = _KINDS[evidence["measure"]]
     examples = case["examples"].view(FLOW)[: min(case["shown"], EXAMPLES)].copy()
     flow = examples[0]
-    source, dest = (
-        str(ipaddress.ip_address(flow[end][: 4 if flow["ip_version"] == 4 else 16].tobytes()))
-        for end in ("src_ip", "dest_ip")
-    )
+    family, size = (socket.AF_INET, 4) if flow["ip_version"] == 4 else (socket.AF_INET6, 16)
+    source, dest = (socket.inet_ntop(family, flow[end][:size]) for end in ("src_ip", "dest_ip"))
     deed = deed.format(
         flows=case["flows"],
         contacts=case["contacts"],
