@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -74,21 +74,19 @@ class Calibration:
     windows: Calibration | None = None  # None if training saw too few to judge them
     provisional: ProvisionalCalibration | None = None
 
+    def save(self) -> dict[str, Any]:
+        """For JSON, without the parts that it lacks."""
+        return asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
+
     @staticmethod
     def restore(saved: dict[str, Any]) -> Calibration:
-        """The inverse of `asdict`."""
-        windows, early = saved.get("windows"), saved.get("provisional")
-        return Calibration(
-            _tails(saved["tails"]),
-            saved["weights"],
-            Tail(**saved["blend"]),
-            Calibration.restore(windows) if windows else None,
-            ProvisionalCalibration(
-                _tails(early["beginnings"]), Tail(**early["verdict"]) if early["verdict"] else None
-            )
-            if early
-            else None,
-        )
+        windows = Calibration.restore(saved["windows"]) if saved.get("windows") else None
+        provisional = None
+        if early := saved.get("provisional"):
+            verdict = Tail(**early["verdict"]) if early.get("verdict") else None
+            provisional = ProvisionalCalibration(_tails(early["beginnings"]), verdict)
+        tails, blend = _tails(saved["tails"]), Tail(**saved["blend"])
+        return Calibration(tails, saved["weights"], blend, windows, provisional)
 
     @staticmethod
     def fit(held_out: Scores, tails: dict[str, Tail], weights: dict[str, float]) -> Calibration:

@@ -69,7 +69,7 @@ def write(folder: Path, contents: Contents) -> None:
         "preset": asdict(networks.preset),
         "trained_on": contents.trained_on,
         "sha256": checksums,
-        "calibration": asdict(contents.calibration),
+        "calibration": contents.calibration.save(),
     }
     replaced = prepare(folder)
     for role, data in files.items():

@@ -11,7 +11,7 @@ from tests.conftest import ROOT
 
 NORMAL, SUSPECT = (ROOT / "samples" / f"{name}.pcap.gz" for name in ("normal", "suspect"))
 ODD_HOST = "192.0.2.66"
-OPTIONS = TrafficOptions(snap_bytes=1600)
+OPTIONS = TrafficOptions(snap_bytes=1600, windows=False)
 
 
 heads_of = partial(packets.heads_of, snap_bytes=OPTIONS.snap_bytes)

@@ -28,7 +28,7 @@ def test_the_odd_host_is_flagged_with_reasons_and_few_others_are(trained_model):
     odd = [record for record in records if record["src_ip"] == ODD_HOST]
     assert len(odd) == 12
     assert all(record["anomalous"] and record["reasons"] for record in odd)
-    assert sum(record["anomalous"] for record in records) <= len(odd) + 2
+    assert sum(record["anomalous"] is True for record in records) <= len(odd) + 2
     assert all(None not in record["scores"].values() for record in records)
 
 

@@ -171,27 +171,25 @@ def test_no_flow_has_windows_on_both_sides_of_the_split(sample):
 def test_a_few_endless_flows_crowd_out_nothing_and_judge_nothing():
     endless = heads_of([(at * 8, udp(sport=port)) for at in range(2000) for port in (1, 2, 3)])
     windows = endless.where(endless.flows["window"] > 0)
-    short = read(NORMAL).where(read(NORMAL).flows["window"] == 0)
+    short = read(NORMAL)
     drawn = Sample.draw([windows, short], 300)
     assert ids(drawn.flows) == ids(Sample.draw([short], 300).heads)
     assert len(drawn.windows) == 3 * sampling.WINDOWS_OF_A_FLOW
     assert (drawn.flows_seen, drawn.window_split) == (len(short), None)
 
 
+def test_habits_come_from_every_flow_and_not_from_the_sample():
+    few, everything = (Sample.draw([read(NORMAL)], limit).habits for limit in (100, 10**6))
+    assert few
+    np.testing.assert_equal(few, everything)
+
+
 def test_a_folder_with_neither_calibration_scores_windows_without_a_verdict(
-    model_folder, another_day, tmp_path, monkeypatch
+    model, another_day, tmp_path
 ):
-    contents, whole = folder.read(model_folder)[1], folder.asdict
-
-    def without(fields):
-        return {
-            key: value
-            for key, value in whole(fields).items()
-            if key not in ("windows", "provisional")
-        }
-
-    monkeypatch.setattr(folder, "asdict", without)
-    folder.write(tmp_path, replace(contents, neighbours=contents.neighbours.of_heads))
+    plain = replace(model.contents.calibration, windows=None, provisional=None)
+    neighbours = model.contents.neighbours.of_heads
+    folder.write(tmp_path, replace(model.contents, calibration=plain, neighbours=neighbours))
     some = another_day.slice(0, 200)
     results = load(tmp_path, "cpu").judge(some, DEFAULT)
     assert (results.anomalous == UNJUDGED).tolist() == (some.flows["window"] > 0).tolist()
