@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import re
+import socket
 from collections.abc import Sequence
-from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
+from ipaddress import IPv4Network, IPv6Network, ip_network
 
 from oddflow.settings import SettingsError
 
 Network = IPv4Network | IPv6Network
+KeyRange = tuple[bytes, bytes]
 
 PRIVATE = (
     "10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, 100.64.0.0/10, 169.254.0.0/16, 127.0.0.0/8, "
     "fc00::/7, fe80::/10, ::1"
 )
 # Multicast, broadcast and "no address yet" stay on the link, whatever the home network is.
-_ON_THE_LINK = [
-    ip_network(text) for text in ("224.0.0.0/4", "255.255.255.255", "0.0.0.0", "ff00::/8", "::")
-]
-_EVERYTHING = [ip_network("0.0.0.0/0"), ip_network("::/0")]
+_ON_THE_LINK = "224.0.0.0/4", "255.255.255.255", "0.0.0.0", "ff00::/8", "::"
+_EVERYTHING = "0.0.0.0/0", "::/0"
 _DIRECTIONS = {
     (False, True): "inbound",
     (True, False): "outbound",
@@ -37,25 +37,27 @@ def subnet(text: str) -> Network:
 
 def address_key(text: str) -> bytes:
     """The IP version and 16 bytes, which sort so that a subnet is one range."""
-    address = ip_address(text)
-    return bytes([address.version]) + address.packed.ljust(16, b"\0")
+    if ":" in text:
+        return b"\6" + socket.inet_pton(socket.AF_INET6, text)
+    return b"\4" + socket.inet_pton(socket.AF_INET, text).ljust(16, b"\0")
 
 
-def key_range(network: Network) -> tuple[bytes, bytes]:
+def key_range(network: Network) -> KeyRange:
     return address_key(str(network[0])), address_key(str(network[-1]))
 
 
 class HomeNet:
     def __init__(self, texts: Sequence[str] | None = None) -> None:
         """Each text is a list such as `10.0.0.0/8, fd00::/8`, or `[10.0.0.0/8,![10.1.0.0/16]]`."""
-        self._inside: list[Network] = []
-        self._outside: list[Network] = []
+        self._inside: list[KeyRange] = []
+        self._outside: list[KeyRange] = []
+        self._on_the_link = _ranges(_ON_THE_LINK)
         try:
             self._read(" ".join(texts or []).strip() or PRIVATE)
         except SettingsError as error:
             raise SettingsError(f"--home-net: {error}") from None
         if not self._inside:
-            self._inside = _EVERYTHING
+            self._inside = _ranges(_EVERYTHING)
 
     def _read(self, text: str) -> None:
         negated, open_lists = False, [False]
@@ -67,7 +69,7 @@ class HomeNet:
             if word == "[":
                 open_lists.append(excluded)
             elif word != "]":
-                networks = _EVERYTHING if word.lower() == "any" else [subnet(word)]
+                networks = _ranges(_EVERYTHING if word.lower() == "any" else [word])
                 (self._outside if excluded else self._inside).extend(networks)
             elif len(open_lists) > 1:
                 open_lists.pop()
@@ -79,11 +81,17 @@ class HomeNet:
             raise SettingsError("it names no subnet")
 
     def __contains__(self, text: str) -> bool:
-        address = ip_address(text)
-        return any(address in network for network in _ON_THE_LINK) or (
-            any(address in network for network in self._inside)
-            and not any(address in network for network in self._outside)
-        )
+        key = address_key(text)
+        inside = _holds(self._inside, key) and not _holds(self._outside, key)
+        return inside or _holds(self._on_the_link, key)
 
     def direction(self, src_ip: str, dest_ip: str) -> str:
         return _DIRECTIONS[src_ip in self, dest_ip in self]
+
+
+def _ranges(subnets: Sequence[str]) -> list[KeyRange]:
+    return [key_range(subnet(text)) for text in subnets]
+
+
+def _holds(ranges: Sequence[KeyRange], key: bytes) -> bool:
+    return any(low <= key <= high for low, high in ranges)

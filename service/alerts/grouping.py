@@ -122,6 +122,8 @@ class OpenIncidents:
             fitting, key=lambda each: (each.subject == subject, each.flows), default=None
         )
         incident = incident or self._open(subject, kind, first_ns, last_ns)
+        if _is_explained_by(incident, subject) and not self._find(*_key(subject, kind)):
+            self._change(incident, subject, kind)
         incident.burst_ns = max(incident.burst_ns, last_ns + FINDING_PAUSE_NS)
         return incident
 
@@ -198,6 +200,14 @@ def _key(subject: Subject, kind: str) -> Key:
 def _is_free(incident: Incident) -> bool:
     """Whether it may vanish into another. One that an alert names must stay."""
     return incident.told is None
+
+
+def _is_explained_by(incident: Incident, narrower: Subject) -> bool:
+    """Whether all that is known is a host's high rate, and this is what its flows were."""
+    detectors = {report.detector for report in incident.reports.values()}
+    shown = (Subject.of(example.record) for example in incident.examples)
+    vague = detectors == {"rate"} and not incident.odd_flows and incident.subject.covers(narrower)
+    return vague and all(map(narrower.covers, shown))
 
 
 def _is_heavy(incident: Incident) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import heapq
 import math
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
 
@@ -29,11 +30,14 @@ TIE = 0.001  # a false alarm that always has the same rank must not always pass
 SLOT_SHARES = 4
 # A young estimate lets this many more pass, so that the first attacks do not set the level.
 SPARE_ALERTS = 4
-# When nothing has come near the level for this long, what lifted it is over.
-MEMORY_SLOTS = 9
+MATURE_SLOTS = 9
+# When nothing has reached the level in the time that this many alerts take, what lifted it is over.
+MEMORY_ALERTS = 2.5
 
-# The short estimate is rough, so it allows this many times the budget and rarely binds later on.
+# The short estimate is rough, so it allows this many times the budget.
 SHORT_SLACK = 2.0
+# This many more alerts than it allowed, in one slot or in so many, show that it was too low.
+SURPRISE, SURPRISE_SLOTS = 3, 3
 MOST_RECENT = 20_000
 FITTED_RANKS = 50
 STANDS_OUT = 1.5  # what is this far above the third highest passes, whatever the fit says
@@ -106,7 +110,7 @@ class Level:
             self._estimate_the_day()
         while self._recent and self._recent[0][0] < now - SLOT_SECONDS:
             self._recent.popleft()
-        while self._passed and self._passed[0] < now - SLOT_SECONDS:
+        while self._passed and self._passed[0] < now - SURPRISE_SLOTS * SLOT_SECONDS:
             self._passed.popleft()
 
     def _estimate_the_day(self) -> None:
@@ -114,7 +118,8 @@ class Level:
         ranks = sorted((rank for slot in slots for rank in slot), reverse=True)
         spare = SPARE_ALERTS * (1 - len(slots) / SLOTS)
         allowed = max(1, round(self._share * len(slots) + spare))
-        lately = max((rank for slot in slots[-MEMORY_SLOTS:] for rank in slot), default=0.0)
+        memory = max(MATURE_SLOTS, round(MEMORY_ALERTS / (self._share or 1)))
+        lately = max((rank for slot in slots[-memory:] for rank in slot), default=0.0)
         known = len(ranks) >= allowed and not self._of_files
         self._of_the_day = min(ranks[allowed - 1], lately) + TIE if known else 0.0
 
@@ -128,11 +133,18 @@ class Level:
         if count <= allowed:
             return 0.0
         ranks = np.fromiter((rank for _, rank in self._recent), np.float64, count)
-        in_wave = len(self._passed) >= max(ALERTS_IN_WAVE, 2 * allowed)
+        mature = len(self._slots) >= MATURE_SLOTS and self._of_the_day > FLOOR
+        if mature and (ranks >= self._of_the_day).sum() <= self._ranks_a_slot:
+            return 0.0  # nothing speaks against the day's estimate, which is the better one
+        passed = len(self._passed) - bisect_left(self._passed, now - SLOT_SECONDS)
+        in_wave = passed >= max(ALERTS_IN_WAVE, 2 * allowed)
         if not in_wave and (ranks < MARGINAL).sum() < MARGINAL_IN_NOISE:
             return THRESHOLD + math.log10(count / allowed)
         highest = np.sort(ranks)[-max(FITTED_RANKS, math.ceil(2 * allowed)) :]
         # The median, so that a few attacks among the false alarms do not bend the tail.
         decade = (np.median(highest) - highest[0]) / math.log10(2)
+        excess = max(passed - allowed, len(self._passed) - SURPRISE_SLOTS * allowed)
+        if excess >= SURPRISE:  # unless they are too many to be attacks
+            decade = max(decade, (highest.mean() - highest[0]) * math.log(10))
         fitted = highest[0] + decade * math.log10(len(highest) / allowed)
         return float(min(fitted, highest[-3:][0] + STANDS_OUT)) + TIE

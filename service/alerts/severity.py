@@ -12,7 +12,7 @@ SERIOUS = 7.0  # and 2
 # Past this score the calibration only extrapolates, and real false alarms reach 18 and more. So
 # from here a flow's rank only approaches a limit, and one flow alone is never severe.
 TRUSTED_SCORE = 6.0
-MOST_BEYOND = 5.0
+MOST_BEYOND = 4.5
 # Many attacks are hundreds of flows that each barely pass, while false alarms come in ones and
 # twos. So volume counts for much, up to a limit.
 VOLUME_A_DECADE = 1.3
@@ -30,7 +30,7 @@ def rank_of(incident: Incident) -> float:
     findings = incident.host_scores()
     finding = max(findings.values(), default=0.0)
     evidence = max(
-        _damped(peak) + _volume(incident) if by_detector else 0.0,
+        damped(peak) + _volume(incident) if by_detector else 0.0,
         THRESHOLD + (finding - THRESHOLD) * (SEVERE - THRESHOLD) / (BLATANT_FINDING - THRESHOLD),
     )
     others = sorted([*by_detector.values(), *findings.values()])[:-1]
@@ -46,7 +46,7 @@ def severity_of(rank: float) -> int:
     return 1 if rank >= SEVERE else 2 if rank >= SERIOUS else 3
 
 
-def _damped(score: float) -> float:
+def damped(score: float) -> float:
     beyond = max(0.0, score - TRUSTED_SCORE)
     return score - beyond + MOST_BEYOND * beyond / (MOST_BEYOND + beyond)
 

@@ -21,7 +21,7 @@ AGREEING_EXAMPLES = 3
 class Sighting:
     finding: HostFinding
     subject: Subject
-    likely: Subject  # for suppressions, which must also match a report with few examples
+    likely: Subject  # for suppressions: a host's rate may be all due to one suppressed flood
     kind: str
     examples: list[Subject]
 
@@ -32,15 +32,22 @@ class Sighting:
         """
         flows = finding.examples
         examples = [Subject.of(record) for record in flow_records(flows)]
-        proto, port, likely_port = finding.proto, finding.dest_port, finding.dest_port
-        if proto is None:
-            [(proto, _)] = Counter(example.proto for example in examples).most_common(1)
-            [(usual, votes)] = Counter(example.dest_port for example in examples).most_common(1)
-            if finding.detector == "rate" and port is None and 2 * votes > len(examples):
-                port, likely_port = usual if votes >= AGREEING_EXAMPLES else None, usual
-        if proto not in WITH_PORTS:
-            port = likely_port = NO_PORT
-        subject = Subject(_spelled(finding.src_ip), _spelled(finding.dest_ip), proto, port)
+        given = (
+            _spelled(finding.src_ip),
+            _spelled(finding.dest_ip),
+            finding.proto,
+            finding.dest_port,
+        )
+        subject = Subject(*given)
+        if subject.proto is None:
+            subject = subject._replace(
+                proto=Counter(e.proto for e in examples).most_common(1)[0][0]
+            )
+        if subject.proto not in WITH_PORTS:
+            subject = subject._replace(dest_port=NO_PORT)
+        likely = _as_most_examples(subject, examples) if finding.detector == "rate" else subject
+        if len(examples) >= AGREEING_EXAMPLES:
+            subject = subject._replace(dest_port=likely.dest_port)
         probes = is_probe(flows, flows["packets"] <= PROBE_PACKETS).sum()
         kind = PROBE if probes >= math.ceil(len(flows) / 2) else TALK
         plain = replace(  # NumPy's numbers are not JSON
@@ -50,7 +57,16 @@ class Sighting:
             first_ns=int(finding.first_ns),
             last_ns=int(finding.last_ns),
         )
-        return Sighting(plain, subject, subject._replace(dest_port=likely_port), kind, examples)
+        return Sighting(plain, subject, likely, kind, examples)
+
+
+def _as_most_examples(subject: Subject, examples: list[Subject]) -> Subject:
+    """Fills in the fields on which more than half of the examples agree."""
+    filled = []
+    for known, values in zip(subject, zip(*examples, strict=True), strict=True):
+        [(usual, votes)] = Counter(values).most_common(1)
+        filled.append(usual if known is None and 2 * votes > len(examples) else known)
+    return Subject._make(filled)
 
 
 def _spelled(address: str | None) -> str | None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -136,8 +136,8 @@ SHAPES = (
 )
 
 
-def wider_keys(subject: Subject, kind: str) -> Iterator[tuple[Shape, tuple[Subject, str]]]:
+@lru_cache(maxsize=64)  # an incident asks several times in a row
+def wider_keys(subject: Subject, kind: str) -> list[tuple[Shape, tuple[Subject, str]]]:
     """Of every incident that could hold these flows, other than their own."""
-    for shape in SHAPES:
-        if (key := shape.key(subject, kind)) and key != (subject, kind):
-            yield shape, key
+    keys = ((shape, shape.key(subject, kind)) for shape in SHAPES)
+    return [(shape, key) for shape, key in keys if key and key != (subject, kind)]

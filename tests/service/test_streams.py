@@ -30,8 +30,14 @@ def ports_in(*replies):
     return [flow["src_port"] for reply in replies for flow in reply.json()["flows"]]
 
 
-def alerted_ports(state):
-    return sorted(alert["src_port"] for alert in alerts_in(state))
+def ports_in_incidents(front):
+    incidents = front.http.get("/alerts").json()["alerts"]
+    return sorted(flow["src_port"] for incident in incidents for flow in incident["examples"])
+
+
+def alerted(state):
+    """Each alert's oddest flow, and its count."""
+    return [(event["src_port"], event["alert"]["metadata"]["flows"]) for event in alerts_in(state)]
 
 
 def test_any_cuts_give_the_same_records_as_the_whole(service):
@@ -103,32 +109,32 @@ def test_open_streams_are_limited(service, tmp_path):
 def test_an_idle_stream_is_flushed_to_alerts(service, tmp_path):
     front = service(stream_idle_seconds=0.1)
     assert ports_in(send(front, CAPTURE, seq=0)) == PORTS[:-1]
-    assert wait_until(lambda: alerted_ports(tmp_path)) == [1070]
+    assert wait_until(lambda: alerted(tmp_path)) == [(1070, ["1"])]
     assert send(front, b"", seq=1).status_code == 409
 
 
-def test_results_that_the_client_never_saw_become_alerts(service, model, tmp_path):
+def test_results_that_the_client_never_saw_become_alerts(service, model):
     front = service(stream_idle_seconds=0.1)
     model.gate.clear()
     with pytest.raises(httpx.ReadTimeout):
         front.http.post("/score?stream=s", content=CAPTURE, timeout=0.3)
     wait_until(lambda: sample(front.metrics, "streams_flushed_total"))
     model.gate.set()
-    wait_until(lambda: alerted_ports(tmp_path) == [1050, 1060, 1070])
+    wait_until(lambda: ports_in_incidents(front) == [1050, 1060, 1070])
 
 
-def test_a_damaged_chunk_closes_the_stream_and_loses_no_flow(service, tmp_path):
+def test_a_damaged_chunk_closes_the_stream_and_loses_no_flow(service):
     front = service()
     assert send(front, CAPTURE + b"\xff" * 64, seq=0).status_code in (400, 413)
     assert send(front, b"", seq=1).status_code == 409
-    wait_until(lambda: alerted_ports(tmp_path) == [1050, 1060, 1070])
+    wait_until(lambda: ports_in_incidents(front) == [1050, 1060, 1070])
 
 
 def test_stopping_flushes_open_streams(tmp_path):
     bus = MemoryBus()
     with worker_on(bus), gateway_on(bus, tmp_path) as front:
         send(front, capture_from(PORTS))
-    assert alerted_ports(tmp_path) == [1050, 1060, 1070]
+    assert alerted(tmp_path) == [(1070, ["3"])]
 
 
 def test_open_flows_wait_in_redis_if_the_workers_stopped_first(redis_url, tmp_path):
@@ -136,8 +142,9 @@ def test_open_flows_wait_in_redis_if_the_workers_stopped_first(redis_url, tmp_pa
     with gateway_on(bus, tmp_path) as front, worker_on(bus):
         send(front, capture_from(PORTS))
     assert bus.depths()[Queue.FILE] == 1
-    with gateway_on(bus, tmp_path), worker_on(bus):
-        assert wait_until(lambda: alerted_ports(tmp_path)) == [1050, 1060, 1070]
+    with gateway_on(bus, tmp_path) as front, worker_on(bus):
+        assert wait_until(lambda: ports_in_incidents(front)) == [1050, 1060, 1070]
+    assert alerted(tmp_path) == [(1070, ["3"])]
 
 
 @pytest.fixture
