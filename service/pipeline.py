@@ -1,4 +1,4 @@
-"""The producer's side of the bus: heads go out in batches, and results come back in order."""
+"""Uploads and files on the bus: heads go out in batches, and results come back in order."""
 
 from __future__ import annotations
 
@@ -32,9 +32,6 @@ LARGEST_BATCH = 16_384
 LARGEST_BATCH_BYTES = 32 << 20
 # Enough that a worker's next batch is on the bus while the last reply is being read.
 BATCHES_FOR_EACH_WORKER = 3
-# A tap cannot wait, so its backlog goes on the bus, where the workers see it and hurry.
-TAP_BACKLOG_BYTES = 128 << 20
-TAP_BACKLOG_BATCHES = 2048
 # Where no window holds the sender back, batches are large so that they are few.
 UNWATCHED_BATCH = 4096
 REPLY_SECONDS = 0.2
@@ -136,7 +133,7 @@ class Pipeline:
         self._stop_waiting()
 
     def _step(self) -> None:
-        """No fault stops the rest: a tap is read, and replies collected, whatever else is away."""
+        """The source is read, and replies are collected, even while the workers are away."""
         try:
             self._watch_fleet()
         except UnavailableError:
@@ -166,10 +163,9 @@ class Pipeline:
         if time.monotonic() < self._fleet_due:
             return
         fleet = Fleet.on(self._bus)
-        if fleet.snap_bytes > self._snap_bytes:
+        if fleet.least_snap_bytes > self._snap_bytes:
             raise ModelChangedError("a new model needs more of each packet; start again")
-        flows = batch_flows_for(fleet)
-        self._batch_flows = max(flows, UNWATCHED_BATCH) if self._lane is Queue.TAP else flows
+        self._batch_flows = batch_flows_for(fleet)
         self._window = BATCHES_FOR_EACH_WORKER * len(fleet.workers)
         self._fleet_due = time.monotonic() + FLEET_SECONDS
 
@@ -179,12 +175,9 @@ class Pipeline:
         return filling or (backlog.flows > 0 and self._has_room())
 
     def _has_room(self) -> bool:
-        if self._lane is not Queue.TAP:
-            # Replies that wait behind a slow batch are held in memory, so they have a limit too.
-            unanswered = sum(sent.reply is None for sent in self._sent.values())
-            return unanswered < self._window and len(self._sent) < 4 * self._window
-        size = sum(len(sent.message.body) for sent in self._sent.values())
-        return len(self._sent) < TAP_BACKLOG_BATCHES and size < TAP_BACKLOG_BYTES
+        # Replies that wait behind a slow batch are held in memory, so they have a limit too.
+        unanswered = sum(sent.reply is None for sent in self._sent.values())
+        return unanswered < self._window and len(self._sent) < 4 * self._window
 
     def _cut(self) -> None:
         """Make the next batch from the oldest unsent flows."""

@@ -43,7 +43,7 @@ def _open_redis(url: str) -> Bus:
 
 def own_connections(bus: Bus, receivers: Sequence[tuple[str, int]] = ()) -> OwnConnections:
     """Those of this process: to Redis, and to the receivers of its alerts."""
-    redis = getattr(bus, "addresses", list)
+    redis = getattr(bus, "addresses", list)  # a bus in memory has none
     return OwnConnections(bus, lambda: [*redis(), *receivers])
 
 
@@ -82,4 +82,4 @@ def working(worker: ScoringWorker, stop: threading.Event) -> Iterator[None]:
             yield
         finally:
             leave.set()
-        running.result()
+            running.result()  # its fault is the cause of any other

@@ -43,7 +43,7 @@ class Folder(Source):
         self._limit = max_record_bytes
         self._listing = Listing(folder, max_record_bytes)
         self._store = store
-        self._position = store.load()
+        self._position = store.open()
         self._found: dict[str, Found] = {}
         self._unread: deque[Found] = deque()
         self._open: dict[str, CaptureFile] = {}  # by key, in the order of opening
@@ -90,8 +90,6 @@ class Folder(Source):
 
     def finish(self, stream: FlowStream) -> Iterator[Heads]:
         self.up = False
-        for file in list(self._open.values()):
-            self._close(file)
         if self._recalled and self._position.trail:
             yield from stream.finish()
             self._position.trail[-1].flushed = True
@@ -108,6 +106,11 @@ class Folder(Source):
                 self._changed = True
 
         return save
+
+    def close(self) -> None:
+        for file in list(self._open.values()):
+            self._close(file)
+        self._store.close()
 
     def _read_again(
         self, stretch: Stretch, stream: FlowStream, stop: threading.Event

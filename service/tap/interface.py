@@ -13,7 +13,7 @@ from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.loops import Trouble, log
 from oddflow.service.tap import ring
 from oddflow.service.tap.device import Device
-from oddflow.service.tap.ring import BLOCK_SECONDS, Ring
+from oddflow.service.tap.ring import BLOCK_SECONDS, BLOCKS_AT_ONCE, Ring
 from oddflow.service.tap.source import STEP_SECONDS, Source
 from oddflow.traffic.containers import NS_PER_SECOND
 from oddflow.traffic.heads import Heads
@@ -86,17 +86,12 @@ class Interface(Source):
         yield from stream.finish()
 
     def _read(self, source: Ring, stream: FlowStream) -> Iterator[Heads]:
-        frames = source.frames()
-        largest = source.device.mtu + WRAPPING_BYTES
-        if not self._told_of_offload and int(frames["length"].max(initial=0)) > largest:
+        with source.frames() as frames:
+            yield from stream.feed_frames(source.data, frames)
+            largest = int(frames["length"].max(initial=0))
+        if not self._told_of_offload and largest > source.device.mtu + WRAPPING_BYTES:
             self._told_of_offload = True
-            log.info(
-                "%s joins packets, so a model must be learned on this tap. To see them as on "
-                "the wire: ethtool -K %s gro off lro off",
-                *[self.name] * 2,
-            )
-        yield from stream.feed_frames(source.data, frames)
-        source.release()
+            log.info("offloads join packets on %s, so a model must be learned there", self.name)
 
     def _check(self, stream: FlowStream) -> Iterator[Heads]:
         if self._ring and not (self._ring.attached and self._ring_token == self._token):
@@ -126,7 +121,7 @@ class Interface(Source):
         self.up = False
         if last := self._ring:
             time.sleep(HANDED_OVER_SECONDS)
-            for _ in range(last.ready_blocks()):
+            for _ in range(0, last.ready_blocks(), BLOCKS_AT_ONCE):
                 yield from self._read(last, stream)
             self.dropped["kernel"] += last.take_drops()
             self._ring = None

@@ -18,6 +18,7 @@ from oddflow.errors import OddflowError
 from oddflow.models.presets import PRESETS
 from oddflow.service.books import Count
 from oddflow.service.bus import Bus, Group, Queue, UnavailableError
+from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.loops import log, repeating
 from oddflow.service.metrics import Metrics, TrafficMeter
 from oddflow.service.tap import triage
@@ -39,6 +40,9 @@ from oddflow.traffic.table import FIRST_SIZE
 # A tap keeps enough of each packet for any model, and cuts it when it is sent. So it can start
 # before a worker does, and a new model loses none of the flows that are open.
 KEPT_BYTES = max(preset.snap_bytes for preset in PRESETS.values())
+# A source that can wait keeps only this much in memory, in heads and in positions to save.
+READ_AHEAD_BYTES = 8 << 20
+MOST_MARKS = 32
 # A tap that loses something says so this often at most.
 COMPLAINT_SECONDS = 60.0
 
@@ -68,7 +72,8 @@ class Tap:
         self._left_out: set[Connection] = set()
         self._stream = FlowStream(options, self._sieve)
         self._recalled = self._stream.summary()
-        self._outbox = Outbox(self._books, buffer_bytes, source.patient)
+        limit = min(buffer_bytes, READ_AHEAD_BYTES) if source.patient else buffer_bytes
+        self._outbox = Outbox(metrics, limit, source.patient)
         lane = Queue.FILE if source.patient else Queue.TAP
         self._sender = Sender(bus, metrics, self._outbox, lane, KEPT_BYTES, patience)
         self._packets = self._opened = 0
@@ -89,7 +94,7 @@ class Tap:
     def run(self, stop: threading.Event) -> dict[str, Any]:
         """Returns a summary once the input has ended and is scored, or is on the bus after `stop`.
 
-        After a fault in the input, the flows before it are scored first.
+        A fault in the input is raised once the flows before it are on the bus.
         """
         try:
             with (
@@ -98,13 +103,16 @@ class Tap:
             ):
                 reading = thread.submit(self._read, stop)
                 try:
-                    while not (reading.done() and (stop.is_set() or self._sender.idle)):
+                    while not reading.done():
+                        self._sender.step()
+                    while not (reading.exception() or self._sender.idle or self._may_leave(stop)):
                         self._sender.step()
                 except BaseException:
                     stop.set()
                     raise
             self._sender.hand_over(FLUSH_SECONDS)
         finally:
+            self._source.close()
             with suppress(UnavailableError):
                 self._bus.announce(self._name, None, Group.TAPS)
         reading.result()
@@ -112,6 +120,11 @@ class Tap:
             "packets": self._packets,
             "flows": self._stream.summary().flows - self._recalled.flows,
         }
+
+    def _may_leave(self, stop: threading.Event) -> bool:
+        """A bus in memory ends with the process, so a position must not pass flows on it."""
+        fleeting = self._source.patient and isinstance(self._bus, MemoryBus)
+        return stop.is_set() and not (fleeting and self._bus.members())
 
     def _read(self, stop: threading.Event) -> None:
         source, stream = self._source, self._stream
@@ -125,7 +138,12 @@ class Tap:
                     stop.wait(STEP_SECONDS)
                 else:
                     self._take_in(source.step(stream))
+                    if self._sender.marks_waiting < MOST_MARKS:
+                        self._sender.after(source.mark())
+            if source.ended:
+                log.warning("%s has ended", source.name)
             self._take_in(source.finish(stream))
+            self._sender.after(source.mark())
         except OddflowError:
             self._take_in(stream.finish())
             raise
@@ -139,8 +157,6 @@ class Tap:
             self._outbox.add(heads, natures != triage.ATTEMPT)
         self._health.see_cuts(self._sieve.cuts, self._sender.needed_bytes)
         self._keep_books()
-        if mark := self._source.mark():
-            self._sender.after(mark)
 
     def _keep_books(self) -> None:
         summary = self._stream.summary()
@@ -169,7 +185,7 @@ class Tap:
             up=self._source.up,
             packets=self._packets,
             packets_dropped=self._source.dropped,
-            flows_shed=self._outbox.shed.flows,
+            flows_shed=self._outbox.shed_flows,
             warnings=self._health.warnings,
         )
         lost = sum(status.packets_dropped.values()), status.flows_shed

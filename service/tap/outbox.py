@@ -8,7 +8,8 @@ from collections import deque
 import numpy as np
 from numpy.typing import NDArray
 
-from oddflow.service.books import SHED, Books, Count
+from oddflow.service.books import SHED, Count
+from oddflow.service.metrics import Metrics
 from oddflow.traffic.heads import PROVISIONAL, Heads
 
 # The order in which heads give way.
@@ -28,11 +29,14 @@ class Outbox:
     everything in order, and whoever adds must wait for room.
     """
 
-    def __init__(self, books: Books, limit_bytes: int, patient: bool) -> None:
+    def __init__(self, metrics: Metrics, limit_bytes: int, patient: bool) -> None:
         self.limit_bytes = limit_bytes
         self.added = 0  # heads
-        self.shed = Count()
-        self._books = books
+        self.shed_flows = 0
+        self._books = metrics.books
+        self._established = metrics.counter(
+            "established_flows_shed", "Shed flows that were more than an attempt."
+        )
         self._patient = patient
         self._lock = threading.Lock()
         self._ranks: list[deque[Heads]] = [deque(), deque(), deque()]
@@ -60,9 +64,12 @@ class Outbox:
                 self._ranks[rank].append(part)
                 self._bytes += size_of(part)
             while self.full and not self._patient:
-                count = Count.of(self._pop(next(filter(None, self._ranks))).flows)
+                lowest = next(filter(None, self._ranks))
+                count = Count.of(self._pop(lowest).flows)
                 self._books.settle(count, SHED)
-                self.shed = Count(*map(sum, zip(self.shed, count, strict=True)))
+                self.shed_flows += count.flows
+                if lowest is self._ranks[FINALS]:
+                    self._established.inc(count.flows)
 
     def take(self, size: int, attempts: bool = True) -> Heads | None:
         """`size` heads at most, from the highest rank down."""

@@ -71,15 +71,37 @@ class PositionFile:
     def __init__(self, state: Path, folder: Path, metrics: Metrics) -> None:
         digest = hashlib.blake2b(os.fsencode(folder.absolute()), digest_size=6).hexdigest()
         self._path = state / f"follow-{digest}.json"
+        self._folder = folder
         self._lock = FileLock(self._path.with_suffix(".lock"), thread_local=False)
-        try:
-            self._lock.acquire(blocking=False)
-        except Timeout:
-            raise SettingsError(f"another oddflow is following {display_name(folder)}") from None
         self._errors = metrics.write_errors.labels("position")
         self._trouble = Trouble("saving the position")
 
-    def load(self) -> Position:
+    def open(self) -> Position:
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            name = display_name(self._folder)
+            raise SettingsError(f"another oddflow is following {name}") from None
+        try:
+            return self._load()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def save(self, text: bytes) -> bool:
+        try:
+            replace_file(self._path, text)
+        except OSError as error:
+            self._errors.inc()
+            self._trouble.report(error)
+            return False
+        self._trouble.clear()
+        return True
+
+    def _load(self) -> Position:
         try:
             text = self._path.read_bytes()
             if _Versioned.model_validate_json(text).version > VERSION:
@@ -91,13 +113,3 @@ class PositionFile:
             raise SettingsError(
                 f"{self._path} is damaged; delete it to read the folder from its start"
             ) from None
-
-    def save(self, text: bytes) -> bool:
-        try:
-            replace_file(self._path, text)
-        except OSError as error:
-            self._errors.inc()
-            self._trouble.report(error)
-            return False
-        self._trouble.clear()
-        return True

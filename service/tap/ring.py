@@ -13,7 +13,8 @@ import select
 import socket
 import struct
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from oddflow.traffic.links import ETHERNET, LINK, VLAN_TAGS, ethertype
 
 BLOCK_BYTES = 1 << 19
 BLOCKS = 256
+BLOCKS_AT_ONCE = 16  # so that Python's share of the work shrinks as the load grows
 # A block that is not full is handed over after this long. So on a quiet link the ring outlasts a
 # pause of BLOCKS times this.
 BLOCK_SECONDS = 0.05
@@ -106,7 +108,7 @@ class Ring:
         self._writable = np.frombuffer(memory, np.uint8)
         self.data = np.frombuffer(memoryview(memory).toreadonly(), np.uint8)
         self._statuses = self._writable.view(np.uint32)[_BLOCK_STATUS // 4 :: BLOCK_BYTES // 4]
-        self._frames = np.empty(BLOCK_BYTES // _HEADER_BYTES, FRAME)
+        self._frames = np.empty(BLOCKS_AT_ONCE * BLOCK_BYTES // _HEADER_BYTES, FRAME)
         self._block = 0
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
@@ -126,14 +128,17 @@ class Ring:
             self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         return bool(self._statuses[self._block] & _USER_OWNS)
 
-    def frames(self) -> Records:
-        """Those of the next block, which must be ready. They lie in `data` until `release`."""
-        start = self._block * BLOCK_BYTES
-        return self._frames[: walk(self._writable, start, self.device.ethernet, self._frames)]
-
-    def release(self) -> None:
-        self._statuses[self._block] = _KERNEL_OWNS
-        self._block = (self._block + 1) % BLOCKS
+    @contextmanager
+    def frames(self) -> Iterator[Records]:
+        """Those of the next few blocks that are ready. They lie in `data` until the end."""
+        taken: list[int] = []
+        count = 0
+        while len(taken) < BLOCKS_AT_ONCE and self._statuses[self._block] & _USER_OWNS:
+            taken.append(self._block)
+            start, self._block = self._block * BLOCK_BYTES, (self._block + 1) % BLOCKS
+            count += walk(self._writable, start, self.device.ethernet, self._frames[count:])
+        yield self._frames[:count]
+        self._statuses[taken] = _KERNEL_OWNS
 
     def take_drops(self) -> int:
         """Packets that found the ring full, since the last call."""

@@ -74,9 +74,14 @@ class Sender:
     def idle(self) -> bool:
         return self._outbox.empty and not self._batches
 
-    def after(self, mark: Callable[[], None]) -> None:
+    @property
+    def marks_waiting(self) -> int:
+        return len(self._marks)
+
+    def after(self, mark: Callable[[], None] | None) -> None:
         """Call `mark` once every head so far is answered. For the thread that fills the outbox."""
-        self._marks.append((self._outbox.added, mark))
+        if mark:
+            self._marks.append((self._outbox.added, mark))
 
     def step(self) -> None:
         """Takes a moment, and raises only when patience runs out."""

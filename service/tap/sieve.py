@@ -3,7 +3,7 @@
 A copy that came by another path (VLAN, interface or a hop more) is easy to tell, and so is one with
 an IPv4 ID that its sender does not repeat. Otherwise it looks just like a duplicate ACK. But a
 mirror copies every packet, from a flow's first on, and each only once. So such a repeat counts as
-a copy only in a direction that has had copies from its start.
+a copy only in a direction that has had copies from its start, or two packets running in pairs.
 """
 
 from __future__ import annotations
@@ -45,12 +45,20 @@ RECENT = np.dtype(
         ("path", "u4"),
         ("number", "u4"),  # in its direction, from 0
         ("ttl", "u1"),
+        ("repeat", "u1"),
         ("unique", "u1"),  # its IPv4 ID tells it from the packet before
     ],
     align=True,
 )
-# `copied` is one more than the number of the last packet that had a copy.
-DIRECTION = np.dtype([("key", "u4"), ("packets", "u4"), ("copied", "u4"), ("ip_id", "u4")])
+DIRECTION = np.dtype(
+    [
+        ("key", "u4"),
+        ("packets", "u4"),
+        ("copied", "u4"),  # one more than the number of the last packet that had a copy
+        ("paired", "u4"),  # and of the last that was kept as the second of a pair
+        ("ip_id", "u4"),
+    ]
+)
 OWN = np.dtype([("client", "i8", 2), ("server", "i8", 2), ("version", "i8"), ("port", "i8")])
 # Of the packets since the last look: how many were cut short, and the most bytes that one had.
 CUTS = np.dtype([("cut", "i8"), ("longest", "i8")])
@@ -97,17 +105,23 @@ def _is_copy(packet: Record, ip: Bytes, recent: Records, directions: Records) ->
     direction, first = directions[key & (PLACES - 1)], recent[digest & (PLACES - 1)]
     if direction.key != key >> 32 & 0xFFFFFFFF:
         direction.key = key >> 32
-        direction.packets = direction.copied = direction.ip_id = 0
+        direction.packets = direction.copied = direction.paired = direction.ip_id = 0
     path = (packet.segment ^ packet.interface) & 0xFFFFFFFF
     hops = abs(ttl - first.ttl)
-    if first.digest == digest and abs(packet.time_ns - first.time_ns) <= COPY_NS:
+    repeat = first.digest == digest and abs(packet.time_ns - first.time_ns) <= COPY_NS
+    if repeat:
         if hops <= MOST_HOPS and (hops or path != first.path):
             return True
         bare_ack = packet.flags == ACK and packet.payload_at == packet.length
-        from_start = direction.copied > 0 or (first.number == 0 and not bare_ack)
-        if not hops and (first.unique or (from_start and first.number >= direction.copied)):
+        second_pair = first.number == direction.paired and not first.repeat
+        mirrored = direction.copied > 0 or (second_pair if first.number else not bare_ack)
+        mirrored &= not packet.to_group  # discovery protocols send each message twice on purpose
+        if not hops and (first.unique or (mirrored and first.number >= direction.copied)):
             direction.copied = max(direction.copied, first.number + 1)
             return True
+        if not first.repeat:
+            direction.paired = direction.packets + 1
+    first.repeat = repeat
     first.digest, first.time_ns, first.path, first.ttl = digest, packet.time_ns, path, ttl
     first.number, first.unique = direction.packets, ip_id != 0 and ip_id != direction.ip_id
     direction.packets += 1

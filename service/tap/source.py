@@ -45,3 +45,6 @@ class Source(ABC):
     def mark(self) -> Callable[[], None] | None:
         """What to call once every head so far is safe."""
         return None
+
+    def close(self) -> None:  # noqa: B027
+        """After the last mark."""

@@ -1,0 +1,117 @@
+"""A real tap in this process, with a scoring worker whose model a test controls."""
+
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+from prometheus_client import generate_latest
+
+from oddflow.service.bus import Queue
+from oddflow.service.messages import decode_findings
+from oddflow.service.metrics import Metrics
+from oddflow.service.roles import own_connections
+from oddflow.service.tap.choice import source_for
+from oddflow.service.tap.live import Tap
+from oddflow.service.tap.options import TapOptions
+from oddflow.traffic.heads import FLOW, PROVISIONAL
+from oddflow.traffic.options import MIB, TrafficOptions
+from tests.packets import CLIENT, SERVER, ethernet, ip, udp
+from tests.service.processes import wait_until
+from tests.tap.wire import Samples
+
+PATIENCE = 60
+
+
+def datagram(port, client=CLIENT, **link):
+    """A flow of one packet."""
+    return ethernet(ip(client, SERVER, udp(port, 53, b"query")), **link)
+
+
+def finals(flows):
+    return flows[(flows["stage"] != PROVISIONAL) & (flows["window"] == 0)]
+
+
+def ports_of(flows):
+    return sorted(flows["src_port"].tolist())
+
+
+def assert_balanced(value):
+    """The equations of docs/tap.md."""
+    placed = value("packets_in_flows_total") + value("packets_skipped_total")
+    assert value("packets_total") == placed + value("fragments_waiting")
+    settled = value("results_total") + value("flows_dropped_total")
+    assert value("flows_total") == settled + value("flows_open") + value("flows_waiting")
+
+
+class Findings:
+    """Stands where the monitor does, and keeps what reaches it."""
+
+    def __init__(self, bus):
+        self._bus = bus
+        self._by_ticket = {}
+
+    @property
+    def batches(self):
+        while taken := self._bus.take([Queue.FINDINGS], 64):
+            for delivery in taken:
+                self._by_ticket[delivery.message.ticket] = decode_findings(delivery.message.body)
+                self._bus.finish(delivery)
+        return list(self._by_ticket.values())
+
+    @property
+    def flows(self):
+        return np.concatenate([np.zeros(0, FLOW), *(batch.results.flows for batch in self.batches)])
+
+    def wait_for(self, count, choose=lambda flows: flows):
+        wait_until(lambda: len(choose(self.flows)) >= count, PATIENCE)
+        return choose(self.flows)
+
+    def at_rest(self):
+        """Once the workers have nothing left."""
+        lanes = (Queue.TAP, Queue.FILE)
+        wait_until(lambda: not any(self._bus.depths()[lane] for lane in lanes), PATIENCE)
+        return self.flows
+
+
+@dataclass
+class Running:
+    metrics: Metrics
+    stop: threading.Event
+    result: object
+
+    def samples(self):
+        return Samples(generate_latest(self.metrics.registry).decode())
+
+    def value(self, name, **labels):
+        return self.samples()(name, **labels)
+
+    def wait_for(self, name, value, **labels):
+        def reached():
+            if self.result.done():
+                self.result.result()
+            return self.value(name, **labels) == value
+
+        wait_until(reached, PATIENCE)
+
+    def end(self):
+        self.stop.set()
+        return self.result.result(PATIENCE)
+
+
+@contextmanager
+def tap_on(bus, *pipes, state=None, receivers=(), patience=math.inf, **options):
+    """Its threads are in the network namespace of the thread that enters it."""
+    metrics, stop, traffic = Metrics(bus), threading.Event(), TrafficOptions()
+    options = TapOptions(**options)
+    source = source_for(options, pipes, state, metrics, traffic)
+    own = own_connections(bus, receivers)
+    tap = Tap(bus, metrics, source, own, traffic, options.buffer_mib * MIB, patience)
+    with own.announcing(), ThreadPoolExecutor(1) as thread:
+        tap.open()
+        try:
+            yield Running(metrics, stop, thread.submit(tap.run, stop))
+        finally:
+            stop.set()

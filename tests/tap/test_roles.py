@@ -1,0 +1,101 @@
+"""Taps as their users run them: real processes, a trained model and real capture programs."""
+
+import gzip
+import json
+import re
+import subprocess
+
+import httpx
+
+from oddflow.service.books import DROP_REASONS
+from oddflow.service.bus.redis import RedisBus
+from oddflow.service.tap.health import WARNINGS
+from oddflow.service.tap.pipe import Pipe
+from oddflow.traffic.reasons import REASONS
+from tests.conftest import ROOT
+from tests.packets import connection, ethernet, read
+from tests.service import processes
+from tests.service.doubles import alerts_in, worker_on
+from tests.service.processes import Role, wait_until
+from tests.tap.rig import Findings, assert_balanced, datagram, finals, ports_of
+from tests.tap.wire import TAP, Samples
+
+SUSPECT = gzip.decompress((ROOT / "samples" / "suspect.pcap.gz").read_bytes())
+ONLY_NET_RAW = ["setpriv", "--bounding-set", "-all,+net_raw,+dac_override"]
+
+
+def test_serve_reads_an_interface_and_flushes_at_sigterm(
+    wire, trained_model, tmp_path, monkeypatch
+):
+    (tmp_path / "suspect.pcap").write_bytes(SUSPECT)
+    monkeypatch.setattr(processes, "ODDFLOW", [*ONLY_NET_RAW, *processes.ODDFLOW])
+    args = "--model", trained_model, "--port", 0, "--state", tmp_path
+    with wire.role("serve", "--interface", TAP, *args) as serve:
+        assert serve.url
+        sent, _ = wire.replay(tmp_path / "suspect.pcap")
+
+        def at_rest():
+            value = wire.metrics(serve)
+            first_scores = value("provisional_scored_total") + value("flows_scored_total")
+            settled = first_scores >= value("flows_total") and not value("flows_waiting")
+            return value("packets_total") == sent and settled and value
+
+        assert_balanced(value := wait_until(at_rest, 60))
+        assert value("flows_total") == read(SUSPECT)[1].flows
+        assert value("flows_scored_total") == value("results_total") and value("flows_open")
+        assert value("packets_dropped_total") == value("tap_warning") == 0
+        assert serve.terminate() == 0, serve.log
+    assert alerts_in(tmp_path)
+
+
+def test_a_broken_pipe_ends_serve_with_a_message_after_the_last_alerts(trained_model, tmp_path):
+    args = "--model", trained_model, "--port", 0, "--state", tmp_path
+    with Role("serve", "-", *args, stdin=subprocess.PIPE) as serve:
+        serve.process.stdin.write(SUSPECT + b"\xff" * 64)
+        serve.process.stdin.flush()
+        assert serve.process.wait(processes.START_SECONDS) == 1
+        assert serve.log.splitlines()[-1].startswith("oddflow: standard input: ")
+    assert alerts_in(tmp_path)
+
+
+def test_tcpdumps_ring_is_followed_through_a_kill(wire, own_redis, program, tmp_path):
+    (ring := tmp_path / "ring").mkdir()
+    args = "--follow", ring, "--state", tmp_path, "--redis", own_redis.url, "--metrics-port", 0
+    options = "-U", "--immediate-mode", "-Z", "root", "-C", "1", "-z", "gzip", "-B", "65536"
+    with wire.inside():
+        command = [program("tcpdump"), "-i", TAP, "-s", "2000", *options, "-w", ring / "part"]
+        tcpdump = subprocess.Popen(command, stderr=subprocess.PIPE)
+
+    def send(ports):
+        data = [bytes(1400), bytes(1400)]
+        wire.send(ethernet(packet) for port in ports for packet in connection(port, data=data))
+
+    def saved():
+        texts = [path.read_text() for path in tmp_path.glob("follow-*.json")]
+        return sum(sum(json.loads(text)["packets"].values()) for text in texts)
+
+    with worker_on(bus := RedisBus(own_redis.url)), tcpdump:
+        try:
+            assert b"listening" in tcpdump.stderr.readline()
+            with Role("capture", *args) as doomed:
+                doomed.wait_for("capturing")
+                wire.send([datagram(9999)])  # still open at the kill
+                send(range(1, 401))
+                wait_until(lambda: saved() == 3201, 60)
+            send(range(401, 801))
+            with Role("capture", *args) as capture:
+                url = f"{capture.url}/metrics"
+                wait_until(lambda: Samples(httpx.get(url).text)("results_total") == 400, 60)
+                assert_balanced(Samples(httpx.get(url).text))
+                assert capture.terminate() == 0
+        finally:
+            tcpdump.terminate()
+        assert ports_of(finals(Findings(bus).at_rest())) == [*range(1, 801), 9999]
+    assert list(ring.glob("*.gz"))
+
+
+def test_the_docs_name_every_reason():
+    tap, captures = ((ROOT / "docs" / name).read_text() for name in ("tap.md", "captures.md"))
+    rows, skip_rows = (set(re.findall(r"^\| `(\w+)`", text, re.M)) for text in (tap, captures))
+    assert {*DROP_REASONS, *Pipe([]).dropped, *WARNINGS} <= rows
+    assert set(REASONS.values()) <= rows | skip_rows and "captures.md#skipped-packets" in tap

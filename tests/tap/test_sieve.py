@@ -1,0 +1,161 @@
+"""What a tap leaves out, and what it must not."""
+
+import gzip
+
+import pytest
+
+from oddflow.service.bus import Group
+from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.tap.connections import Connection, OwnConnections
+from oddflow.service.tap.sieve import TapSieve
+from oddflow.traffic.options import TrafficOptions
+from oddflow.traffic.stream import FlowStream
+from tests.conftest import ROOT
+from tests.packets import (
+    CLIENT,
+    CLIENT6,
+    SERVER,
+    SERVER6,
+    connection,
+    ethernet,
+    fragments,
+    ip,
+    pcap,
+    tcp,
+    udp,
+)
+from tests.service.processes import wait_until
+
+BOTH_VERSIONS = pytest.mark.parametrize("ends", [(CLIENT, SERVER), (CLIENT6, SERVER6)])
+
+
+def skipped(frames, own=()):
+    """Frames with no time come 20 µs apart."""
+    sieve = TapSieve()
+    sieve.leave_out(own)
+    stream = FlowStream(TrafficOptions(), sieve)
+    timed = [f if isinstance(f, tuple) else (at * 20e-6, f) for at, f in enumerate(frames)]
+    list(stream.feed(pcap(timed)))
+    return stream.summary().skipped
+
+
+def with_duplicate_acks(client, server):
+    """A connection in which one ACK comes three more times, alike in every byte."""
+    packets = connection(data=[b"request", b"reply"], client=client, server=server)
+    ack = ip(client, server, tcp(40000, 80, "A", seq=1008, ack=5006))
+    return [*packets[:5], *[ack] * 4, *packets[5:]]
+
+
+def routed(packet):
+    at = 8 if packet[0] >> 4 == 4 else 7
+    checksum = b"\xab\xcd" if at == 8 else packet[10:12]
+    return packet[:at] + bytes([packet[at] - 1]) + packet[at + 1 : 10] + checksum + packet[12:]
+
+
+COPIES = {
+    "same": ethernet,
+    "vlan": lambda packet: ethernet(packet, vlans=[20]),
+    "mac": lambda packet: bytes(12) + ethernet(packet)[12:],
+    "routed": lambda packet: ethernet(routed(packet), vlans=[30]),
+    "hop": lambda packet: ethernet(routed(packet)),
+    "padded": lambda packet: ethernet(packet) + b"trailer",
+}
+
+
+@BOTH_VERSIONS
+@pytest.mark.parametrize("copy", COPIES.values(), ids=COPIES)
+@pytest.mark.parametrize("burst", [1, 3])
+def test_each_mirrored_copy_is_dropped_and_nothing_else(ends, copy, burst):
+    packets = with_duplicate_acks(*ends)
+    frames = []
+    for at in range(0, len(packets), burst):
+        group = packets[at : at + burst]
+        frames += [*map(ethernet, group), *map(copy, group)]
+    assert skipped(frames) == {"duplicate": len(packets)}
+
+
+@BOTH_VERSIONS
+def test_duplicate_acks_stay_even_in_mid_stream(ends):
+    packets = with_duplicate_acks(*ends)
+    assert skipped(map(ethernet, packets)) == {}
+    assert skipped(map(ethernet, packets[5:])) == {}
+
+
+@BOTH_VERSIONS
+def test_a_mirror_is_noticed_in_mid_stream_from_its_second_pair(ends):
+    acks = [ethernet(ip(*ends, tcp(1, 80, "A", ack=number))) for number in range(10)]
+    assert skipped(copy for ack in acks for copy in (ack, ack)) == {"duplicate": 9}
+    assert skipped(copy for ack in acks for copy in (ack, ack, ack)) == {}
+
+
+@BOTH_VERSIONS
+def test_retransmissions_stay(ends):
+    syn, *rest = map(ethernet, connection(data=[b"request"], client=ends[0], server=ends[1]))
+    assert skipped([(0, syn), (0.2, syn), (1.0, syn)]) == {}
+    assert skipped([syn, *rest[:3], rest[2]]) == {}  # a fast one
+
+
+def test_announcements_that_are_sent_twice_stay_unless_their_id_shows_a_copy():
+    for ident, expected in {0: {}, 7: {"duplicate": 1}}.items():
+        notice = ethernet(ip(CLIENT, "239.255.255.250", udp(1900, 1900, b"NOTIFY"), ident=ident))
+        assert skipped([notice, notice]) == expected
+
+
+def test_a_sender_that_repeats_its_ip_id_keeps_its_duplicate_acks():
+    segments = [tcp(1, 80, "S"), *[tcp(1, 80, "A")] * 3]
+    assert skipped(ethernet(ip(CLIENT, SERVER, part, ident=1)) for part in segments) == {}
+
+
+def test_a_fresh_ip_id_proves_every_copy_even_in_mid_stream():
+    acks = [ethernet(ip(CLIENT, SERVER, tcp(1, 80, "A"), ident=n)) for n in (7, 8, 8, 8, 9)]
+    assert skipped(acks) == {"duplicate": 2}
+
+
+def test_packets_that_differ_in_one_byte_stay():
+    for size in (1, 7, 8, 9, 60):
+        for at in range(size):
+            texts = bytes(size), bytes(at) + b"x" + bytes(size - at - 1)
+            assert skipped(ethernet(ip(CLIENT, SERVER, udp(1, 2, text))) for text in texts) == {}
+
+
+@BOTH_VERSIONS
+def test_fragments_are_told_apart(ends):
+    pieces = list(map(ethernet, fragments(*ends, udp(1, 2, bytes(600)), 200)))
+    assert skipped(pieces) == {}
+    assert skipped(copy for piece in pieces for copy in (piece, piece)) == {"duplicate": 4}
+
+
+def test_recorded_traffic_has_no_copies():
+    stream = FlowStream(TrafficOptions(), TapSieve())
+    list(stream.feed(gzip.decompress((ROOT / "samples" / "normal.pcap.gz").read_bytes())))
+    assert stream.summary().packets > 1000 and "duplicate" not in stream.summary().skipped
+
+
+@pytest.mark.parametrize(
+    ("us", "redis", "other"),
+    [(CLIENT, SERVER, "10.0.0.7"), (SERVER, CLIENT, "10.0.0.1"), (CLIENT6, SERVER6, "2001:db8::7")],
+)
+def test_only_our_own_connections_are_left_out(us, redis, other):
+    own = [Connection(us, redis, 6379)]
+
+    def left_out(client, server, port):
+        return skipped(map(ethernet, connection(40000, port, client=client, server=server)), own)
+
+    assert left_out(us, redis, 6379) == {"own_traffic": 6}
+    assert left_out(other, redis, 6379) == {}
+    assert left_out(us, other, 6379) == {}
+    assert left_out(us, redis, 22) == {}
+    assert left_out(redis, us, 6379) == {}
+
+
+def test_roles_announce_their_connections_and_a_tap_remembers_them():
+    bus, endpoints = MemoryBus(lease=0.3), [("localhost", 514)]
+    bus.announce("junk", b'[["nonsense", "10.0.0.1", 70000]]', Group.CONNECTIONS)
+    tap = OwnConnections(bus, list)
+    first, second = (Connection("127.0.0.1", "127.0.0.1", port) for port in (514, 6379))
+    with OwnConnections(bus, lambda: endpoints).announcing():
+        wait_until(lambda: first in tap.of_every_role())
+        endpoints = [("127.0.0.1", 6379)]
+        wait_until(lambda: second in tap.of_every_role())
+    wait_until(lambda: not bus.members(Group.CONNECTIONS))
+    assert {first, second} <= tap.of_every_role()
