@@ -86,12 +86,14 @@ class Database:
         """In one transaction. False if nothing was written, which has been reported."""
         try:
             self._connection = self._connection or self._connect()
+            changes = self._connection.total_changes
             with self._connection:
                 change(self._connection)
         except sqlite3.Error as error:
             self._report(error)
             return False
-        self._trouble.clear()
+        if self._connection.total_changes > changes:  # to write nothing proves nothing
+            self._trouble.clear()
         return True
 
     def _connect(self) -> sqlite3.Connection:

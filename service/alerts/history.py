@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import sqlite3
 from collections.abc import Callable, Iterable
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -71,10 +70,8 @@ class History:
         if not (self._unsaved or self._tickets or self._notes):
             return True
         if not self.database.write(lambda connection: self._write(connection, now)):
-            waiting: dict[Any, Any]
-            for waiting in (self._unsaved, self._tickets):
-                for oldest in list(islice(waiting, max(0, len(waiting) - MOST_UNSAVED))):
-                    del waiting[oldest]
+            self._unsaved = dict(list(self._unsaved.items())[-MOST_UNSAVED:])
+            self._tickets = dict.fromkeys(list(self._tickets)[-MOST_UNSAVED:])
             return False
         for incident in self._unsaved.values():
             for example in incident.examples if incident else ():

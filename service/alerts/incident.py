@@ -12,7 +12,7 @@ import orjson
 from oddflow.models.hosts.finding import HOST_DETECTORS
 from oddflow.models.results import DEFAULT_FALSE_ALARM_RATE, DETECTORS
 from oddflow.output import Record
-from oddflow.service.alerts.subjects import DENSE_FLOWS, Subject
+from oddflow.service.alerts.subjects import DENSE_FLOWS, PROBE, Subject
 from oddflow.service.findings import Origin
 
 THRESHOLD = -math.log10(DEFAULT_FALSE_ALARM_RATE)
@@ -56,6 +56,7 @@ class Told:
     last_ns: int
     rank: float
     bulk: bool
+    beacon: bool
 
 
 @dataclass(eq=False)
@@ -142,7 +143,12 @@ class Incident:
 
     def detectors(self) -> list[str]:
         """The first one leads. Empty if nothing is left of the incident."""
-        return [*self.host_scores(), *self.flow_scores()[1]]
+        findings, (peak, of_flows) = self.host_scores(), self.flow_scores()
+        detectors = [*findings, *of_flows]
+        # A tunnel is busy too, but that is not what is wrong with it.
+        if self.kind != PROBE and findings.get("rate", peak) < peak:
+            detectors.sort(key=lambda name: name == "rate")
+        return detectors
 
     def score(self) -> float:
         return max([self.flow_scores()[0], *self.host_scores().values()])
@@ -203,7 +209,7 @@ class Incident:
     @staticmethod
     def from_json(text: bytes) -> Incident:
         saved: dict[str, Any] = orjson.loads(text)
-        typed = {
+        typed: dict[str, Any] = {
             "origin": Origin(saved["origin"]),
             "subject": Subject(*saved["subject"]),
             "examples": [Example(**example) for example in saved["examples"]],

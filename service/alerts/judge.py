@@ -95,7 +95,7 @@ class Judge:
             since = min(now - told.at, (incident.last_ns - told.last_ns) / 1e9)
             if told.bulk and since < SETTLING_SECONDS:
                 told.rank = max(told.rank, rank)
-            if not _escalates(told, rank) and now - told.at < DAY_SECONDS:
+            if not _escalates(incident, told) and now - told.at < DAY_SECONDS:
                 return False
         if not incident.entered or rank >= SEVERE:
             return True
@@ -104,11 +104,14 @@ class Judge:
 
     def _tell(self, incident: Incident, now: float) -> None:
         told, rank = incident.told, incident.rank
-        occasion = "new" if not told else "escalation" if _escalates(told, rank) else "reminder"
+        occasion = "new" if not told else "escalation" if _escalates(incident, told) else "reminder"
         self._send(eve_alert(incident, occasion))
-        incident.told = Told(now, incident.last_ns, rank, incident.bulk)
+        incident.told = Told(now, incident.last_ns, rank, incident.bulk, incident.is_beacon)
         self._meters.alerts.labels(incident.detectors()[0], severity_of(rank)).inc()
 
 
-def _escalates(told: Told, rank: float) -> bool:
-    return rank >= told.rank + ESCALATION and severity_of(rank) < severity_of(told.rank)
+def _escalates(incident: Incident, told: Told) -> bool:
+    """That odd flows have turned out to be a beacon is news, whatever their rank."""
+    rank = incident.rank
+    worse = rank >= told.rank + ESCALATION and severity_of(rank) < severity_of(told.rank)
+    return worse or ("beacon" in incident.host_scores() and not told.beacon)

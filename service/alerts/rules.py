@@ -158,7 +158,9 @@ def _named(words: list[str]) -> dict[str, str]:
 
 
 def _subnet_text(network: Network | None) -> str | None:
-    return network and str(network[0] if network.num_addresses == 1 else network)
+    if network is None:
+        return None
+    return str(network[0] if network.num_addresses == 1 else network)
 
 
 def _ports(text: str) -> tuple[int, int]:

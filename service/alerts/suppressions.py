@@ -102,7 +102,7 @@ class Suppressions:
 
     def silencing(self, subject: Subject, examples: Sequence[Subject]) -> dict[str, str]:
         """For each detector that is suppressed for such flows, the first rule that says so."""
-        silenced = {}
+        silenced: dict[str, str] = {}
         for number in reversed(self._sieve.covering(subject, examples)):
             name = self._names[number]
             detector = self._rules[name].detector

@@ -252,6 +252,21 @@ def test_a_scan_that_turns_blatant_later_is_sent_again(scene):
     assert [event["alert"]["severity"] for event in scene.sent] == [3, 1]
 
 
+def test_odd_flows_that_turn_out_to_be_a_beacon_are_sent_once_more(scene):
+    for beat in range(12):
+        flow = scene.flows(score=9)
+        scene.see(flow, *([finding_of("beacon", flow, 6, SERVICE)] if beat > 7 else []))
+        scene.wait(30)
+    assert [event["alert"]["signature_id"] for event in scene.sent] == [1900003, 1900006]
+    assert len(set(scene.said("incident"))) == 1
+
+
+def test_a_busy_tunnel_is_not_called_a_flood(scene):
+    tunnel = scene.flows(dest=RESOLVER, port=53, proto=UDP, n=500, score=9)
+    scene.see(tunnel, finding_of("rate", tunnel, 5, SERVICE))
+    assert [incident["detectors"] for incident in scene.incidents()] == [["neighbours", "rate"]]
+
+
 def test_files_alert_apart_from_the_tap_and_from_other_years(scene):
     scene.see(scene.flows())
     for year, origin in enumerate([Origin.FILE, Origin.FILE, Origin.UPLOAD]):

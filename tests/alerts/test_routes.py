@@ -129,7 +129,10 @@ def test_the_eve_event(scene):
         "flow_id": scan.flows["flow_id"][1],
         "community_id": incident["examples"][0]["community_id"],
         "proto": "TCP",
-        "src_ip": OUTSIDER, "src_port": 32769, "dest_ip": SERVER, "dest_port": 22,
+        "src_ip": OUTSIDER,
+        "src_port": 32769,
+        "dest_ip": SERVER,
+        "dest_port": 22,
         "alert": {
             "action": "allowed",
             "gid": 1,

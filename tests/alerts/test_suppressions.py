@@ -41,7 +41,10 @@ def test_a_file_as_typed_reads_like_a_clean_one(tmp_path):
     assert read_rules(tmp_path / "typed") == rules and len(rules) == 4
     assert rules[1].fields() == {
         **dict.fromkeys(["ip", "src_ip", "detector"]),
-        "dest_ip": "2001:db8::5", "dest_port": "8000-8099", "proto": "TCP", "comment": "",
+        "dest_ip": "2001:db8::5",
+        "dest_port": "8000-8099",
+        "proto": "TCP",
+        "comment": "",
         "expires": "2030-01-01T18:00:00+00:00",
     }
     assert (rules[0].comment, rules[2].fields()["ip"]) == ("our scanner", "10.0.0.7")
