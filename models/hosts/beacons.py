@@ -25,6 +25,7 @@ USED_DISCOUNT = 2.0  # the baseline used the service, though not regularly
 BRIEF_DISCOUNT = 1.0  # the baseline was shorter than a period
 PROVING_PERIODS = 16  # a shorter baseline need not have shown that a poll is regular
 MANY = 4  # addresses that make a poller, and contacts that make a poll the custom
+_LIKE_STEPS = notes.PERIOD_STEPS // 2
 
 
 @inline
@@ -39,14 +40,17 @@ def _is_usual(state: Record, flow: Record, source: int, dest: int) -> bool:
 
 
 @inline
-def _is_custom(state: Record, flow: Record, beats: Record, network: int) -> bool:
-    """Whether many contacts have been found to poll the flow's service in its network."""
-    key = fold(network, traits.service(flow))
+def _is_custom(state: Record, flow: Record, beats: Record, network: int, period: float) -> bool:
+    """Whether many contacts poll the flow's service in its network, at a like period.
+
+    If the baseline would have seen that, they may be bots, and the first few are still told.
+    """
+    key = fold(fold(network, traits.service(flow)), notes.period_step(period) // _LIKE_STEPS)
     row, new = enter(state, state.hosts_table, key, traits.start(flow), word(PRECIOUS))
     fellows = state.hosts[row]
-    fellows.contacts = min((0 if new else fellows.contacts) + (not beats.counted), MANY)
-    beats.counted = True
-    return bool(fellows.contacts == MANY)
+    fellows.contacts = min((0 if new else fellows.contacts) + (not beats.turn), MANY)
+    beats.turn = beats.turn or fellows.contacts
+    return bool((fellows.contacts if state.baseline_seconds < period else beats.turn) == MANY)
 
 
 @inline
@@ -64,7 +68,7 @@ def _discount(state: Record, flow: Record, beats: Record, source: int, dest: int
     evidence.note = notes.look_up(state, word(notes.USED), dest, service)
     if evidence.note:
         return math.inf if unproven or traits.port_class(flow) == NAMES else USED_DISCOUNT
-    if unproven and _is_custom(state, flow, beats, network):
+    if unproven and _is_custom(state, flow, beats, network, period):
         return math.inf
     if state.baseline_seconds >= period:
         return 0.0
@@ -107,7 +111,7 @@ def follow(
         beats.kept, beats.untold, beats.beat_until_ns = 2, contact.flows - 1, 0
         beats.starts[0] = min(contact.starts[0], contact.starts[1])
         beats.starts[1] = max(contact.starts[0], contact.starts[1])
-        beats.counted = False
+        beats.turn = 0
     beats.untold += 1
     evidence, at = state.evidence[BEACON], rhythm.insert(beats, time_ns)
     digits = rhythm.regularity(state, beats, at, evidence) if at >= 0 else 0.0
@@ -132,4 +136,4 @@ def follow(
     else:
         return
     evidence.measure, evidence.flows, beats.untold = BEACON, beats.untold, 0
-    cases.file(state, key, evidence, flow, new, new)
+    cases.file(state, key, evidence, flow)

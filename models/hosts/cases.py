@@ -23,9 +23,7 @@ def is_open(state: Record, key: int, time_ns: int) -> bool:
 
 
 @kernel
-def file(
-    state: Record, key: int, evidence: Record, flow: Record, novel: bool, marked: bool
-) -> None:
+def file(state: Record, key: int, evidence: Record, flow: Record) -> None:
     """Adds a flow to its case. A new case starts with all the flows that led to it."""
     time_ns = traits.start(flow)
     row, new = enter(state, state.cases_table, key, time_ns, int(evidence.score))
@@ -38,8 +36,8 @@ def file(
         case.contacts, case.marked = flows, evidence.marked
         case.first_ns, case.last_ns = evidence.first_ns, time_ns
     else:
-        case.contacts += novel
-        case.marked += marked
+        case.contacts += evidence.is_novel
+        case.marked += evidence.is_marked
     case.flows += flows
     case.pending += flows
     case.first_ns, case.last_ns = min(case.first_ns, time_ns), max(case.last_ns, time_ns)

@@ -84,7 +84,7 @@ def _weigh(
     case on all of a source's scanning, say, keeps new ones on each target from opening.
     """
     time_ns, attempt = traits.start(flow), traits.is_attempt(flow)
-    taker, case, settled = _NONE, 0, False
+    taker, case, settled = _NONE, word(0), False
     for measure in range(first, to):
         if (settled and measure != HOSTS) or (taker != _NONE and measure == REPEATS):
             break
@@ -115,8 +115,8 @@ def _weigh(
             if taker == _NONE or (is_open and (stronger or not settled)):
                 taker, case, settled = measure, key, is_open
     if taker != _NONE:
-        marked = novel if taker == RECEIVED else attempt
-        cases.file(state, case, state.evidence[taker], flow, novel, marked)
+        state.evidence[taker].is_novel = novel
+        cases.file(state, case, state.evidence[taker], flow)
     return taker
 
 

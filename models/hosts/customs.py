@@ -41,7 +41,7 @@ def _typical(peaks: Notes) -> Notes:
     fewest = max(FEWEST_PEERS, NETWORK_SHARE * np.count_nonzero(peaks["kind"] == OPENED))
     peers = np.ceil(np.maximum(fewest, SERVICE_SHARE * sizes)).astype(np.intp)
     enough = sizes >= peers
-    typical = peaks[first[enough]]
+    typical: Notes = peaks[first[enough]]
     typical["peaks"] = _peaks_at(peaks, group, (sizes.cumsum() - sizes + peers - 1)[enough])
     typical["ip_version"] = typical["address"] = 0
     return typical
@@ -56,7 +56,7 @@ def _of_networks(peaks: Notes, typical: Notes) -> Notes:
     from_mac = (octets[:, 11] == 0xFF) & (octets[:, 12] == 0xFE)
     peaks = peaks[(peaks["ip_version"] == 6) & octets[:, 8:12].any(axis=1) & ~from_mac]
     first, sizes, group = _groups(peaks["kind"], peaks["service"], peaks["address"][:, 0])
-    networks = peaks[first]
+    networks: Notes = peaks[first]
     networks["peaks"] = _peaks_at(peaks, group, sizes.cumsum() - sizes)
     networks["peaks"][:, MARKED] = networks["address"][:, 1] = 0
     # Nor should it get less than any other new host.
@@ -70,7 +70,7 @@ def _of_networks(peaks: Notes, typical: Notes) -> Notes:
 
 def _moving(polls: Notes) -> Notes:
     """The networks in which one service was polled at more than one address."""
-    nearby = polls[_groups(polls["service"], polls["address"])[0]]
+    nearby: Notes = polls[_groups(polls["service"], polls["address"])[0]]
     nearby["kind"] = NEARBY
     nearby["address"][:, 0] &= np.where(nearby["ip_version"] == 4, IPV4_24, IPV6_48)
     nearby["address"][:, 1] = 0
@@ -90,7 +90,8 @@ def _pollers(polls: Notes) -> Notes:
     for ends in (sources, dests):
         services, sizes = np.unique(ends["service"], return_counts=True)
         widespread.append(services[sizes >= MANY])
-    pollers = np.concatenate([hosts, _for_anyone(np.intersect1d(*widespread))], dtype=NOTE)
+    everywhere = np.intersect1d(widespread[0], widespread[1])
+    pollers = np.concatenate([hosts, _for_anyone(everywhere)], dtype=NOTE)
     pollers["kind"] = POLLER
     return pollers
 

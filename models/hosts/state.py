@@ -47,7 +47,7 @@ CELL = _record(first_ns="i8", counts=("u4", 2))
 TALLY = _record(cells=(CELL, MINUTE_CELLS + HALF_HOUR_CELLS))
 RHYTHM = _record(
     kept="i2",
-    counted="?",  # among those that poll its network
+    turn="i2",  # among the contacts that were found to poll its network, or 0
     untold="i4",  # flows that no case has yet
     beat_until_ns="i8",  # the end of the last beat that was reported
     starts=("i8", KEPT_STARTS),
@@ -78,6 +78,8 @@ EVIDENCE = _record(
     note="i4",  # the row of the habit that it was compared with
     period="f8",
     jitter="f8",
+    is_novel="?",  # of the flow itself
+    is_marked="?",
 )
 CASE = _record(
     pending="i8",  # flows since the last report

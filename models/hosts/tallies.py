@@ -124,6 +124,11 @@ def judge(
 ) -> bool:
     """Whether the flow is part of more than the host's habit. If so, fills in its evidence."""
     time_ns, floors = traits.start(flow), FLOORS[measure, traits.port_class(flow)]
+    lately = 0
+    for at in range(MINUTE_CELLS, MINUTE_CELLS + HALF_HOUR_CELLS):
+        lately += word(tally.cells[at].counts[ALL])
+    if lately <= min(floors[ALL, SHORT], floors[MARKED, SHORT]):  # as nearly every tally is
+        return False
     evidence = state.evidence[measure]
     own, peers, worst, recent = -1, 0, 1.0, 0
     for step in range(4):
@@ -150,6 +155,6 @@ def judge(
     if worst == 1.0:
         return False
     slope = FAN_OUT_SLOPE if measure < REPEATS else RATE_SLOPE
-    evidence.measure = measure
+    evidence.measure, evidence.is_marked = measure, marked
     evidence.score = min(LOWEST_SCORE + slope * math.log2(worst), HIGHEST_SCORE)
     return True

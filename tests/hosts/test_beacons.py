@@ -120,3 +120,9 @@ def test_a_baseline_of_seconds_gives_no_storm_and_still_shows_a_beacon(yesterday
     assert len(incidents(watch(brief, today))) <= 15
     assert score(brief, regular(STRANGE, 443, 1)) >= 6
     assert 5 <= score(brief, regular(STRANGE, 443, 60)) < 6
+
+
+def test_many_bots_are_no_custom_that_the_baseline_could_have_seen(habits, yesterday):
+    bots = together(*(regular(STRANGE, 443, 5, source=("10.0.1.1", at)) for at in range(8)))
+    assert len(incidents(watch(habits, bots))) == 8
+    assert score(learn(between(yesterday, 11 * HOUR, 11 * HOUR + 20)), bots) >= 6

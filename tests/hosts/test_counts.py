@@ -85,9 +85,8 @@ def test_a_scan_is_reported_at_once_and_its_tail_with_later_traffic(habits):
     assert [one.flows for one in watcher.observe(probes[13:900])] == [887]
     assert watcher.observe(probes[900:950]) == []
     assert [one.flows for one in watcher.observe(flows([NOON + 5], SERVER, TARGET, 80))] == [50]
-    assert watcher.observe(probes[950:951]) != []
-    assert watcher.observe(probes[951:]) == []
-    assert [one.flows for one in watcher.observe(probes[:0])] == [49]
+    assert watcher.observe(probes[950:]) == []
+    assert [one.flows for one in watcher.observe(probes[:0])] == [50]
 
 
 def test_a_second_scan_of_the_same_ports_adds_flows_but_no_ports(habits):
@@ -156,7 +155,7 @@ def test_password_guessing_is_counted_and_ends(habits, rng):
 
 
 def test_a_source_that_opens_too_much_of_everything(habits, rng):
-    sites = "20.0.0.0", rng.integers(100, size=20_000) * 999
+    sites = "20.0.0.0", rng.integers(500, size=20_000) * 999
     made = flows(evenly(20_000, 60, NOON), DESKTOP, sites, 443)
     assert only(watch(habits, made))[:2] == (("rate", DESKTOP, None, None, None), 20_000)
 
@@ -170,7 +169,6 @@ def test_a_spoofed_flood_names_only_its_target(habits, rng, sources):
 
 
 def test_late_flows_count_in_their_own_minute(habits, rng):
-    """200 flows a minute would be a flood if they counted when they came."""
     steady = flows(NOON + rng.uniform(0, 360, 600), DESKTOP, TARGET, 9000)
     assert watch(habits, steady) == []
     burst = flows(NOON + rng.uniform(0, 20, 400), DESKTOP, TARGET, 9000)

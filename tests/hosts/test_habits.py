@@ -5,9 +5,9 @@ import pytest
 from safetensors import numpy as safetensors
 
 from oddflow.errors import ModelError
-from oddflow.models.hosts import state
+from oddflow.models.hosts import counting, notes, state
 from oddflow.models.hosts.habits import HabitLearner
-from oddflow.models.hosts.watch import HostWatch
+from oddflow.models.hosts.watch import HostWatch, warm_up
 from oddflow.traffic.protocols import TCP
 from tests.hosts.office import (
     DAY,
@@ -109,6 +109,15 @@ def test_newer_and_damaged_habits_are_refused(reader):
         reader(good | {"format": good["format"] + 1})
     with pytest.raises(ModelError, match="damaged"):
         reader(good | {"notes": np.zeros((3, 5), np.uint8)})
+
+
+def test_warming_up_leaves_nothing_to_compile(habits, today):
+    warm_up()
+    HabitLearner(HabitLearner().save()).add(today[:100])
+    read_only = today[:200:2]
+    read_only.flags.writeable = False
+    watch(habits, read_only)
+    assert [len(kernel.signatures) for kernel in (counting.count, notes.load)] == [1, 1]
 
 
 def shrunk(taker, cap):
