@@ -27,11 +27,15 @@ def main(folder: Path) -> int:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     _give_way()  # before the imports, which are work too, and start threads of their own
 
-    from oddflow.service.learning.lesson import PLAN, RIVAL, Lesson, Plan, Report
+    from oddflow.models.engines import choose_device
+    from oddflow.models.folder import MANIFEST
+    from oddflow.service.learning.lesson import MODEL, PLAN, RIVAL, Lesson, Plan, Report
 
     try:
         plan, lesson = Plan.model_validate_json((folder / PLAN).read_bytes()), Lesson.read(folder)
-        device = _train(folder, plan, lesson)
+        device = choose_device("auto")
+        if not (folder / MODEL / MANIFEST).exists():  # or only the trial was interrupted
+            _train(folder / MODEL, plan, lesson, device)
         if (folder / RIVAL).exists():
             _try_out(folder, plan, lesson, device)
     except (OddflowError, OSError) as error:
@@ -54,12 +58,9 @@ def _give_way() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _train(folder: Path, plan: Plan, lesson: Lesson) -> str:
-    """Returns the device that it used."""
-    from oddflow.models.engines import choose_device
-    from oddflow.models.folder import MANIFEST
+def _train(out: Path, plan: Plan, lesson: Lesson, device: str) -> None:
     from oddflow.models.presets import PRESETS
-    from oddflow.service.learning.lesson import MODEL, Report
+    from oddflow.service.learning.lesson import Report
     from oddflow.training.sample import Sample
     from oddflow.training.train import Trainer, Watcher
 
@@ -71,12 +72,9 @@ def _train(folder: Path, plan: Plan, lesson: Lesson) -> str:
         if (done := round(start + (end - start) * step / steps, 2)) > said:
             _say(Report(progress=(said := done)))
 
-    device = choose_device("auto")
-    if not (folder / MODEL / MANIFEST).exists():  # or only the trial was interrupted
-        sample = Sample(lesson.heads, lesson.flows_seen, habits=lesson.habits)
-        trainer = Trainer(sample, PRESETS["default"], plan.seed, device, plan.effort)
-        trainer.train(folder / MODEL, Watcher(lambda text: _say(Report(note=text)), progress))
-    return device
+    sample = Sample(lesson.heads, lesson.flows_seen, habits=lesson.habits)
+    trainer = Trainer(sample, PRESETS["default"], plan.seed, device, plan.effort)
+    trainer.train(out, Watcher(lambda text: _say(Report(note=text)), progress))
 
 
 def _try_out(folder: Path, plan: Plan, lesson: Lesson, device: str) -> None:

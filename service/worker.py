@@ -68,13 +68,17 @@ class ScoringWorker:
         self._active_at = time.monotonic()
         self._announced_at = -math.inf
         self._reclaim_at = 0.0
-        self._began = False
         self._swaps = metrics.counter("model_swaps", "Changes of model without a restart.")
         self._show_model()
 
     @property
     def _model(self) -> Model:
         return self._models[0]
+
+    @property
+    def _announced(self) -> bool:
+        """Until then, a change of model is part of starting."""
+        return self._announced_at > -math.inf
 
     def check_ready(self) -> None:
         if time.monotonic() - self._announced_at > self._bus.lease:
@@ -106,7 +110,7 @@ class ScoringWorker:
         """Tell the bus that this worker is ready, and still has its batches."""
         if time.monotonic() - self._active_at > STALL_SECONDS:
             raise ModelError(f"the model has not answered for {STALL_SECONDS:.0f} s")
-        if not self._supply.ready or not (self._began or self._models is self._supply.models):
+        if not (self._announced or (self._supply.ready and self._models is self._supply.models)):
             return
         card = self._model.card
         status = WorkerStatus(
@@ -144,15 +148,15 @@ class ScoringWorker:
 
     def _swap(self) -> None:
         """No batch is in hand here."""
-        models, began = self._supply.models, self._began
+        models = self._supply.models
         if swapped := models is not self._models:
             if models[0].card.preset != self._model.card.preset:
                 self._pace = Pace(self._model.device)
-            self._models = models
+            self._swaps.inc(int(self._announced))
+            with self._supply.turn:  # this frees the old model's graphs
+                self._models = models
             self._show_model()
-            self._swaps.inc(int(began))
-        self._began = True
-        if swapped or not began:
+        if swapped or not self._announced:
             self.beat()
 
     def _show_model(self) -> None:

@@ -76,5 +76,5 @@ def _checksum(arrays: Arrays) -> int:
     checksum = 0
     for name, array in sorted(arrays.items()):
         checksum = zlib.crc32(f"{name}{array.dtype.str}{array.shape}".encode(), checksum)
-        checksum = zlib.crc32(array.reshape(-1).view(np.uint8), checksum)
+        checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
     return checksum

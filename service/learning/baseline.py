@@ -8,13 +8,13 @@ thins only its own slots.
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from oddflow.service.findings import Findings, lots
+from oddflow.service.learning.choice import later_than
 from oddflow.service.learning.slots import KINDS, Reservoir, Slot, by_slot, kinds_of
 from oddflow.traffic.heads import FINAL, REVISED, Heads
 
@@ -22,14 +22,12 @@ LIMITS = (50_000, 10_000)  # for each of KINDS
 SLOTS_IN_SPAN = 288  # five minutes each, in a day
 SHORTEST_SLOT_SECONDS = 5
 MOST_SLOTS = 4096
-# A slot with any traffic counts for at least this much of its time.
-LEAST_COVER = 0.25
-BUSY_QUANTILE = 0.9
-BURST = 4  # times a busy slot
-SMALLEST_BURST = 0.01  # of the limit
+LEAST_COVER_SECONDS = 1.0  # of a slot with a single flow
+BUSY_QUANTILE = 0.75  # working hours are more than a quarter of a day, and of a week
+BURST = 3  # times a busy slot
 # Trimming copies, so a sample may outgrow its share by this much first.
 SLACK = 1.25
-# A new slot keeps more than its share, in case traffic falls.
+# Workers are asked for more packets than the sample needs, in case traffic falls.
 HEADROOM = 2
 # On a quiet network, the baseline reaches back beyond its span until it has seen this many.
 PLENTY_OF_FLOWS = 10_000
@@ -70,7 +68,8 @@ class Baseline:
     @property
     def share(self) -> float:
         """Of the tap's flows, those whose packets are wanted now."""
-        return max(part.bar for part in self._latest.reservoirs) if self._latest else 1.0
+        usual = HEADROOM * self._limits[0] / max(float(self._weights(0).sum()), 1)
+        return min(usual, self._latest.reservoirs[0].bar if self._latest else 1.0)
 
     def restore(self, slots: Iterable[Slot]) -> None:
         """They may have been made for another span."""
@@ -86,14 +85,14 @@ class Baseline:
         places = np.full(len(flows), -1)  # in `findings.heads`
         places[findings.rows] = np.arange(len(findings.rows))
         # Above the first flow that came without packets, only the anomalous ones have theirs.
-        fair = drawn < drawn[places < 0].min(initial=1)
+        ends = [drawn[(places < 0) & (kinds == kind)].min(initial=1) for kind in range(len(KINDS))]
         for number, rows in by_slot(flows, self._width_ns, self.slots):
             slot = self._slot(number, flows["start_ns"][rows])
             self._latest = slot if fresh[rows].any() else self._latest
             for kind, reservoir in enumerate(slot.reservoirs):
                 mine = rows[kinds[rows] == kind]
                 reservoir.seen += int(fresh[mine].sum())
-                if len(mine := mine[fair[mine] & (drawn[mine] < reservoir.bar)]):
+                if len(mine := mine[drawn[mine] < min(ends[kind], reservoir.bar)]):
                     reservoir.add(findings.heads.take(places[mine]))
                 if reservoir.held > SLACK * self._limits[kind]:
                     self._trim()
@@ -120,7 +119,7 @@ class Baseline:
             for slot, share, count in zip(self.slots.values(), shares, seen, strict=True):
                 reservoir = slot.reservoirs[kind]
                 heads = reservoir.trim(reservoir.held)
-                parts.append(heads if share == count else heads.slice(0, round(share)))
+                parts.append(heads.where(lots(heads.flows) < share / max(count, 1)))
         heads = Heads.concat(parts)
         heads = heads.take(np.argsort(heads.flows["start_ns"], kind="stable"))
         heads.flows["stage"] = FINAL
@@ -129,11 +128,9 @@ class Baseline:
     def _slot(self, number: int, times: NDArray[np.int64]) -> Slot:
         first, last = int(times.min()), int(times.max())
         if number not in self.slots:
-            bars = [
-                min(1.0, HEADROOM * limit / max(self._weights(kind).sum(), 1))
-                for kind, limit in enumerate(self._limits)
-            ]
-            self.slots[number] = Slot(time.time_ns(), first, last, [*map(Reservoir, bars)])
+            newest = next(reversed(self.slots.values()), None)
+            arrived = later_than(newest.arrived_ns if newest else 0)
+            self.slots[number] = Slot(arrived, first, last, [Reservoir() for _ in KINDS])
         slot = self.slots[number]
         slot.first_ns, slot.last_ns = min(slot.first_ns, first), max(slot.last_ns, last)
         slot.unsaved = True
@@ -142,7 +139,7 @@ class Baseline:
     def _cover(self, number: int) -> float:
         slot, after = self.slots[number], self.slots.get(number + 1)
         end = after.first_ns if after else slot.last_ns
-        return max(end - slot.first_ns, LEAST_COVER * self._width_ns) / 1e9
+        return max((end - slot.first_ns) / 1e9, LEAST_COVER_SECONDS)
 
     def _seen(self, kind: int) -> NDArray[np.float64]:
         return np.array([slot.reservoirs[kind].seen for slot in self.slots.values()], np.float64)
@@ -153,7 +150,7 @@ class Baseline:
         if not seen.any():
             return seen
         busy = float(np.quantile(seen[seen > 0], BUSY_QUANTILE, method="higher"))
-        return np.minimum(seen, max(BURST * busy, SMALLEST_BURST * self._limits[kind]))
+        return np.minimum(seen, max(BURST * busy, self._limits[kind] / len(seen)))
 
     def _trim(self) -> None:
         for kind in range(len(KINDS)) if self.slots else ():

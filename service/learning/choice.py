@@ -62,7 +62,7 @@ class Choice(BaseModel, frozen=True):
         """A loss is no act, so any act that another gateway has seen since is still later."""
         current = self.previous if lost == self.current else self.current
         # A worker that still has the model in its folder may offer it anew.
-        offer = Offer() if lost == self.current == self.offer.model else self.offer
+        offer = Offer() if not current or lost == self.current == self.offer.model else self.offer
         return Choice(changed_ns=self.changed_ns + 1, current=current, offer=offer)
 
     def _changed(self, current: Named | None, previous: Named | None, offer: Offer) -> Choice:

@@ -60,7 +60,7 @@ class Shelf:
 
     def load(self) -> None:
         """Writes nothing. A damaged model is taken from the bus, or else given up."""
-        ledger, self._saved = self._read_ledger(), None
+        ledger, self._saved, self._refused = self._read_ledger(), None, []
         for model in filter(None, reversed(ledger.roles.values())):
             if self._find(model):
                 continue
@@ -136,6 +136,8 @@ class Shelf:
         self._catalogue.keep(self.parcels[model.id] for model in self.ledger.choice.models)
 
     def _choose(self, choice: Choice) -> None:
+        if choice.current != self.ledger.choice.current:
+            self._refusals.clear()
         self.ledger = self.ledger.model_copy(update={"choice": choice})
 
     def _adopt(self, choice: Choice | None) -> None:

@@ -12,6 +12,7 @@ from oddflow.models.encoding.grid import SNAP_BYTES
 from oddflow.models.folder import Arrays
 from oddflow.service.findings import lots
 from oddflow.service.learning import arrays
+from oddflow.service.tap.triage import cut
 from oddflow.traffic.heads import PROVISIONAL, REVISED, Heads
 
 Flows = NDArray[np.void]
@@ -48,7 +49,9 @@ class Reservoir:
     parts: list[Heads] = field(default_factory=list)
 
     def add(self, heads: Heads) -> None:
-        self.parts.append(_cut(heads))
+        # A model of the paper preset has three times as much captured as training reads.
+        long = heads.packets["stored"].max(initial=0) > SNAP_BYTES
+        self.parts.append(cut(heads, SNAP_BYTES) if long else heads)
         self.held += len(heads)
         if len(self.parts) > MOST_PARTS:  # the first may be large, so it is not copied
             self.parts[1:] = [Heads.concat(self.parts[1:])]
@@ -60,10 +63,7 @@ class Reservoir:
         self.parts += other.parts
 
     def trim(self, most: int) -> Heads:
-        """Keep one head for each flow, the final one if it has come, and `most` flows at most.
-
-        Returns them with the lowest lot first.
-        """
+        """Keep one head for each flow, the final one if it has come, and `most` flows at most."""
         heads = self.parts[0] if len(self.parts) == 1 else Heads.concat(self.parts)
         drawn = lots(heads.flows)
         rows = np.lexsort((heads.flows["stage"] == PROVISIONAL, drawn))
@@ -115,15 +115,3 @@ class Slot:
         arrived, first, last = saved["times"].tolist()
         held = sum(reservoir.held for reservoir in reservoirs)
         return Slot(arrived, first, last, reservoirs, unsaved=False, saved_flows=held)
-
-
-def _cut(heads: Heads) -> Heads:
-    """To what training reads. A model of the paper preset has three times as much captured."""
-    stored = heads.packets["stored"].ravel()
-    if stored.max(initial=0) <= SNAP_BYTES:
-        return heads
-    packets = heads.packets.copy()
-    packets["stored"] = np.minimum(packets["stored"], SNAP_BYTES)
-    kept = packets["stored"].ravel()
-    runs = np.stack([kept, stored - kept], axis=1).ravel()
-    return Heads(heads.flows, packets, heads.data[np.tile([True, False], len(kept)).repeat(runs)])

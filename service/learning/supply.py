@@ -207,3 +207,5 @@ class ModelSupply:
         log.info("model %s is ready on %s", card.id, self._device)
         if not card.calibrated:
             log.info(STARTER_ADVICE)
+        if self._watch and self._own and self._own.card.id != card.id:
+            log.info("it was chosen later than model %s in --model", self._own.card.id)

@@ -148,8 +148,8 @@ class Front:
 
 
 @contextmanager
-def gateway_on(bus, state, token=None, alerting=None, learning=None, **limits):
-    """A gateway on a real port."""
+def gateway_on(bus, state, token=None, alerting=None, learning=None, before_running=None, **limits):
+    """A gateway on a real port. `before_running` is called where `serve` starts its worker."""
     listener = Listener.bind("127.0.0.1", 0, token)
     url, metrics = listener.url, Metrics(bus)
     monitor = Monitor(
@@ -162,6 +162,8 @@ def gateway_on(bus, state, token=None, alerting=None, learning=None, **limits):
     )
     gateway = Gateway(bus, state, metrics, TrafficOptions(), Limits(**limits), monitor)
     gateway.warm_up()
+    if before_running:
+        before_running()
     with answering(gateway, listener), httpx.Client(base_url=url, timeout=30) as http:
         yield Front(http, url, metrics, gateway)
 

@@ -1,0 +1,51 @@
+from dataclasses import replace
+
+import pytest
+
+from oddflow.models import folder
+from tests.learning.sidecar import Trainer
+from tests.service.conftest import bus, make_bus, own_redis, redis_url, shared_redis  # noqa: F401
+
+
+@pytest.fixture(scope="session")
+def write_model(trained_model):
+    """Writes a model that differs from the trained one in name only, and returns its ID."""
+    contents = folder.read(trained_model)[1]
+
+    def write(path, name, **networks):
+        named = replace(
+            contents,
+            trained_on={**contents.trained_on, "name": name},
+            networks=replace(contents.networks, **networks),
+        )
+        folder.write(path, named)
+        return folder.read(path)[0].id
+
+    return write
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Shortens the pauses of the roles that run in this process."""
+    for name, seconds in {
+        "learner.STEP_SECONDS": 0.03,
+        "supply.LOOK_SECONDS": 0.03,
+        "supply.GATEWAY_SECONDS": 0.2,
+        "watch.SETTLE_SECONDS": 0.2,
+        "course.FIRST_PAUSE_SECONDS": 0.5,
+    }.items():
+        monkeypatch.setattr(f"oddflow.service.learning.{name}", seconds)
+    monkeypatch.setattr("oddflow.service.worker.IDLE_SECONDS", 0.02)
+    monkeypatch.setattr("oddflow.service.monitor.WAIT_SECONDS", 0.02)
+
+
+@pytest.fixture
+def trainer(quick, tmp_path, write_model, monkeypatch):
+    trainer = Trainer(tmp_path, write_model)
+    monkeypatch.setattr("oddflow.service.learning.process.COMMAND", trainer.command)
+    return trainer
+
+
+@pytest.fixture
+def state(tmp_path):
+    return tmp_path / "state"

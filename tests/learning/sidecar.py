@@ -1,0 +1,109 @@
+"""`oddflow serve` in this process, with real models and a stand-in for the training process."""
+
+import sys
+import threading
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.learning.options import LearningOptions
+from oddflow.service.learning.supply import ModelSupply
+from oddflow.service.metrics import Metrics
+from oddflow.service.roles import working
+from oddflow.service.worker import ScoringWorker
+from tests.learning.tap import HOUR, flows_at, judged
+from tests.service.doubles import Front, gateway_on
+from tests.service.processes import wait_until
+
+PATIENCE = 90
+# It waits for a model folder or an error to be left at its first argument, and passes that on.
+_TRAINER = """
+import os, sys, time
+print('{"progress": 0.5}', flush=True)
+while not os.path.exists(sys.argv[1]):
+    time.sleep(0.02)
+os.rename(sys.argv[1], result := sys.argv[2] + "/model")
+sys.exit(open(result).read() if os.path.isfile(result) else 0)
+"""
+
+
+class Trainer:
+    def __init__(self, folder, write_model):
+        self._draft, self._result = folder / "draft", folder / "result"
+        self._write_model = write_model
+        self.command = [sys.executable, "-S", "-c", _TRAINER, self._result]
+
+    def gives(self, name, **networks):
+        model = self._write_model(self._draft, name, **networks)
+        self._draft.rename(self._result)
+        return model
+
+    def fails(self, error):
+        self._draft.write_text(error)
+        self._draft.rename(self._result)
+
+
+@contextmanager
+def real_worker(bus, folder=None):
+    """Yields its metrics, and the ID of the model that it started with."""
+    metrics = Metrics(bus)
+    supply = ModelSupply(bus, metrics, folder, "cpu", False)
+    first = supply.models[0].card.id
+    with working(ScoringWorker(bus, supply, 0.001, metrics), threading.Event()):
+        yield metrics, first
+
+
+@dataclass
+class Sidecar:
+    front: Front
+    worker: Metrics
+    first_model: str
+
+    def learning(self):
+        return self.front.http.get("/learning").json()
+
+    def until(self, condition):
+        return wait_until(lambda: condition(status := self.learning()) and status, PATIENCE)
+
+    def state_becomes(self, state):
+        return self.until(lambda status: status["state"] == state)
+
+    def runs(self, model):
+        """Waits until the workers and the gateway agree on it."""
+
+        def agreed():
+            reply = self.front.http.get("/model").json()
+            used = {worker["model"] for worker in reply.get("workers", [])}
+            return used == {model} == {self.kept()[0]}
+
+        return wait_until(agreed, PATIENCE)
+
+    def kept(self):
+        status = self.learning()
+        return [(status[role] or {}).get("id") for role in ("current", "previous", "candidate")]
+
+    def post(self, path):
+        return self.front.http.post(f"/model/{path}").status_code
+
+    def sees(self, flows, hour=0, **options):
+        findings = judged(flows_at(hour * HOUR, HOUR, flows), **options)
+        self.front.gateway.monitor.learner.observe(findings)
+
+
+@contextmanager
+def sidecar(state, folder=None, bus=None, **options):
+    bus = bus or MemoryBus()
+    state.mkdir(exist_ok=True)
+    with ExitStack() as stack:
+        started = []
+        front = stack.enter_context(
+            gateway_on(
+                bus,
+                state,
+                learning=LearningOptions(**options),
+                before_running=lambda: started.extend(
+                    stack.enter_context(real_worker(bus, folder))
+                ),
+            )
+        )
+        yield Sidecar(front, *started)

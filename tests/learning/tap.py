@@ -1,0 +1,50 @@
+"""Findings as a tap's workers send them, at any time and volume."""
+
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+
+from oddflow.models.results import DETECTORS, Results
+from oddflow.service.findings import Findings, Origin, rows_with_packets
+from tests.service.doubles import heads_from
+
+EPOCH = 1_800_000_000
+MINUTE, HOUR, DAY = 60, 3600, 86_400
+_batches = count(1)
+
+
+def flows_at(start, seconds, flows, **fields):
+    """New flows, spread evenly over so many seconds."""
+    heads = heads_from(np.zeros(flows, np.uint16))
+    heads.flows["flow_id"] = (next(_batches) << 24) + np.arange(flows)
+    times = ((start + np.arange(flows) * seconds / flows) * 1e9).astype(np.int64) + EPOCH * 10**9
+    heads.flows["start_ns"] = heads.packets["time_ns"][:, 0] = times
+    for name, value in fields.items():
+        heads.flows[name] = value
+    return heads
+
+
+def changed(heads, **fields):
+    heads = replace(heads, flows=heads.flows.copy())
+    for name, value in fields.items():
+        heads.flows[name] = value
+    return heads
+
+
+def judged(heads, anomalous=0, share=1.0, model="first", rate=0.001):
+    verdicts = np.broadcast_to(anomalous, len(heads)).astype(np.int8)
+    scores = np.zeros((len(heads), len(DETECTORS)), np.float32)
+    results = Results(heads.flows, scores[:, 0], scores, verdicts, {})
+    rows = rows_with_packets(results, share)
+    return Findings("ticket", model, Origin.TAP, rate, results, rows, heads.take(rows))
+
+
+def seconds_of(heads):
+    return heads.flows["start_ns"] / 1e9 - EPOCH
+
+
+def damage(path):
+    data = bytearray(path.read_bytes())
+    data[-1] ^= 1
+    path.write_bytes(data)

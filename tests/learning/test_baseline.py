@@ -1,0 +1,218 @@
+"""The sample of the tap, and its files."""
+
+import numpy as np
+import pytest
+from safetensors import numpy as safetensors
+
+from oddflow.models.encoding.grid import SNAP_BYTES
+from oddflow.service.learning import arrays
+from oddflow.service.learning.baseline import MOST_SLOTS, Baseline
+from oddflow.service.learning.memory import Memory
+from oddflow.service.learning.options import LearningOptions
+from oddflow.service.learning.progress import in_words, progress_of
+from oddflow.settings import SettingsError
+from oddflow.traffic.heads import FINAL, PROVISIONAL, REVISED, Heads
+from tests.learning.tap import DAY, HOUR, MINUTE, changed, damage, flows_at, judged, seconds_of
+
+LIMITS = (5000, 1000)
+
+
+def feed(baseline, heads, anomalous=0):
+    baseline.add(judged(heads, anomalous, baseline.share))
+    baseline.tidy()
+
+
+def test_every_flow_of_a_day_has_the_same_chance():
+    baseline = Baseline(DAY, limits=LIMITS)
+    for hour in range(24):
+        busy = 8 <= hour < 18
+        flows = 6000 if busy else 1000
+        # Flagged flows always bring their packets, which must not raise their chance.
+        odd = np.arange(flows) % 10 == 0
+        feed(baseline, flows_at(hour * HOUR, HOUR, flows, dest_port=odd), odd)
+        assert sum(slot.held for slot in baseline.slots.values()) < 2 * LIMITS[0]
+    sample = baseline.draw()
+    hours = seconds_of(sample) / HOUR
+    assert (baseline.flows_seen, baseline.seconds) == (74_000, pytest.approx(DAY, abs=5))
+    assert len(sample) == pytest.approx(LIMITS[0], rel=0.1)
+    assert (np.diff(hours) >= 0).all()
+    assert ((hours >= 8) & (hours < 18)).mean() == pytest.approx(60 / 74, abs=0.03)
+    assert sample.flows["dest_port"].mean() == pytest.approx(0.1, abs=0.02)
+    assert baseline.share < 0.2
+
+
+def test_flagged_flows_are_not_favoured_when_workers_have_lost_the_share():
+    baseline = Baseline(DAY)
+    odd = np.arange(20_000) % 10 == 0
+    baseline.add(judged(flows_at(0, 1, 20_000, dest_port=odd), odd, share=0))
+    assert baseline.draw().flows["dest_port"].mean() == pytest.approx(0.1, abs=0.05)
+
+
+@pytest.mark.parametrize("hour_of_flood", [0, 1, 23])
+def test_a_flood_does_not_push_out_the_day(hour_of_flood):
+    baseline = Baseline(DAY, limits=LIMITS)
+    for hour in range(24):
+        if hour == hour_of_flood:
+            feed(baseline, flows_at(hour * HOUR, 10 * MINUTE, 200_000, dest_port=1))
+        feed(baseline, flows_at(hour * HOUR, HOUR, 500))
+    sample = baseline.draw()
+    normal = sample.where(sample.flows["dest_port"] == 0)
+    assert len(normal) > 0.95 * len(sample)
+    assert np.bincount((seconds_of(normal) // HOUR).astype(int)).min() > 130
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_final_head_replaces_its_provisional_one(order):
+    baseline = Baseline(DAY)
+    early = flows_at(0, 10, 100, stage=PROVISIONAL)
+    baseline.add(judged(early.slice(60, 100)))
+    for heads in (early.slice(0, 60), changed(early.slice(0, 60), stage=REVISED, answered=1))[
+        ::order
+    ]:
+        baseline.add(judged(heads))
+    assert (baseline.flows_seen, baseline.flows_held) == (100, 100)
+    flows = baseline.draw().flows
+    assert flows["answered"].tolist() == [1] * 60 + [0] * 40
+    assert (flows["stage"] == FINAL).all()
+
+
+def test_windows_have_a_share_of_their_own():
+    baseline = Baseline(DAY, limits=LIMITS)
+    feed(baseline, flows_at(0, 100, 300))
+    feed(baseline, flows_at(0, 100, 20_000, flow_id=7, window=np.arange(1, 20_001)))
+    windows = baseline.draw().flows["window"]
+    assert (baseline.flows_seen, (windows == 0).sum()) == (300, 300)
+    assert 0.9 * LIMITS[1] < (windows > 0).sum() <= LIMITS[1]
+
+
+def test_only_the_time_in_which_the_tap_delivered_counts():
+    baseline = Baseline(DAY)
+    for start in (0, 5 * HOUR, -300 * DAY):  # an outage, and then older captures
+        feed(baseline, flows_at(start, HOUR, 3600))
+    feed(baseline, flows_at(3000 * DAY, 1, 1))  # one wild timestamp
+    feed(baseline, flows_at(6 * HOUR, HOUR, 3600))
+    assert baseline.seconds == pytest.approx(4 * HOUR, abs=5)
+
+
+def test_the_baseline_rolls_on_but_keeps_enough_of_a_quiet_network():
+    busy, quiet = Baseline(HOUR), Baseline(HOUR)
+    for hour in range(3):
+        feed(busy, flows_at(hour * HOUR, HOUR, 12_000))
+        feed(quiet, flows_at(hour * HOUR, HOUR, 1000))
+    assert seconds_of(busy.draw()).min() == pytest.approx(2 * HOUR, abs=MINUTE)
+    assert len(quiet.draw()) == 3000
+
+
+def test_scattered_times_fill_no_more_than_the_slots():
+    baseline = Baseline(300 * DAY)
+    feed(baseline, flows_at(0, 2 * (MOST_SLOTS + 50) * DAY, MOST_SLOTS + 50))
+    assert len(baseline.slots) == MOST_SLOTS and baseline.full
+
+
+def test_packets_are_kept_only_as_far_as_training_reads():
+    heads = flows_at(0, 1, 1)
+    heads.packets["stored"][0, 0] = 1600
+    data = np.arange(1600).astype(np.uint8)
+    baseline = Baseline(DAY)
+    baseline.add(judged(Heads(heads.flows, heads.packets, data)))
+    assert baseline.draw().data.tolist() == data[:SNAP_BYTES].tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "flows", "progress"),
+    [
+        ({}, 1000, 1 / 24),
+        ({"learn_time": "2h"}, 1000, 0.5),
+        ({"learn_flows": 100_000}, 1000, 0.01),
+        ({"learn_flows": 1250, "learn_time": "2h"}, 1000, 0.8),
+        ({"learn_flows": 9000, "learn_time": "30m"}, 1000, 1),
+        ({"learn_flows": 300}, 300, 1),
+        ({"learn_time": "30m"}, 400, 0.8),
+    ],
+)
+def test_learning_ends_at_the_first_target_but_not_with_too_few(tmp_path, options, flows, progress):
+    options = LearningOptions(**options)
+    memory = Memory(tmp_path, options)
+    memory.add(judged(flows_at(0, HOUR, flows)))
+    extent, _ = memory.review(None)
+    assert progress_of(extent, options) == pytest.approx(progress, rel=0.01)
+    assert ("too few" in in_words(extent, options)) == (flows == 400)
+
+
+def test_a_bad_length_of_time_names_its_option():
+    with pytest.raises(SettingsError, match="--retrain-every: '7' is not"):
+        LearningOptions(retrain_every="7")
+
+
+def opened(folder, **options):
+    memory = Memory(folder, LearningOptions(**options))
+    memory.load()
+    return memory
+
+
+@pytest.fixture
+def saved(tmp_path):
+    memory = opened(tmp_path)
+    memory.add(judged(flows_at(0, HOUR, 1200, vlan=(3, 4)), np.arange(1200) < 9))
+    memory.add(judged(flows_at(0, HOUR, 50, window=1)))
+    memory.save()
+    return memory
+
+
+@pytest.mark.parametrize("span", ["24h", "2h", "7d"])
+def test_all_of_it_survives_a_restart_even_with_another_span(saved, tmp_path, span):
+    opened(tmp_path, learn_time=span).save()
+    again = opened(tmp_path, learn_time=span)
+    (old, seen, habits), (new, seen_again, habits_again) = (
+        saved.draw([], None),
+        again.draw([], None),
+    )
+    np.testing.assert_equal(arrays.columns_of(new), arrays.columns_of(old))
+    np.testing.assert_equal(habits_again, habits)
+    assert seen == seen_again == 1200
+    extent, drift = again.review("first")
+    assert (drift.flows, drift.flagged) == (1250, 9)
+    assert extent.seconds == pytest.approx(HOUR, rel=0.02)
+
+
+def test_a_save_writes_only_what_is_new_and_deletes_what_is_old(saved, tmp_path):
+    def files():
+        return {(path.name, path.stat().st_ino) for path in tmp_path.glob("slot-*")}
+
+    before = files()
+    saved.add(judged(flows_at(HOUR - 1, 1, 5)))
+    saved.save()
+    assert (len(before), len(files() - before)) == (12, 1)
+    saved.add(judged(flows_at(2 * DAY, DAY + HOUR, 12_000)))
+    saved.review(None)
+    saved.save()
+    assert len(files()) <= 290 and not files() & before
+
+
+def test_habits_follow_the_rolling_baseline(tmp_path):
+    memory = opened(tmp_path, learn_time="10m")
+    for minute in range(60):
+        memory.add(judged(flows_at(minute * MINUTE, MINUTE, 1100)))
+        memory.review(None)
+    assert 10 * MINUTE <= memory.draw([], None)[2]["seconds"].item() <= 23 * MINUTE
+
+
+def test_a_damaged_file_costs_only_its_own_flows(saved, tmp_path):
+    first, second, *_ = tmp_path.glob("slot-*")
+    damage(first)
+    second.write_bytes(b"")
+    assert opened(tmp_path).review(None)[0].flows_seen == 1000
+
+
+def test_a_file_from_a_newer_release_is_named(saved, tmp_path):
+    path = next(tmp_path.glob("slot-*"))
+    safetensors.save_file(safetensors.load_file(path) | {"format_version": np.array([2])}, path)
+    with pytest.raises(SettingsError, match="newer oddflow"):
+        opened(tmp_path)
+
+
+def test_a_file_needs_neither_all_fields_nor_only_them():
+    columns = arrays.columns_of(flows_at(0, 1, 3, answered=1, dest_port=53))
+    columns["flows/retired"] = columns.pop("flows/answered")
+    flows = arrays.heads_of(columns).flows
+    assert (flows["answered"].tolist(), flows["dest_port"].tolist()) == ([0] * 3, [53] * 3)
