@@ -34,6 +34,10 @@ class Findings:
     rows: NDArray[np.intp]  # ascending: the results whose packets came along
     heads: Heads  # one for each of `rows`
 
+    @staticmethod
+    def without_packets(ticket: str, model: str, origin: Origin, results: Results) -> Findings:
+        return Findings(ticket, model, origin, None, results, np.zeros(0, np.intp), Heads.empty())
+
 
 def lots(flows: NDArray[np.void]) -> NDArray[np.float64]:
     """An even draw from 0 to 1 for each flow and window, the same at every stage and on every

@@ -7,11 +7,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from oddflow.models.hosts.finding import HostFinding
-from oddflow.models.hosts.watch import HostWatch
 from oddflow.service import messages
 from oddflow.service.alerts.desk import AlertDesk
 from oddflow.service.alerts.options import AlertOptions
@@ -19,6 +17,7 @@ from oddflow.service.bus import Bus, Delivery, Queue, UnavailableError
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.console.recent import RecentFlows
 from oddflow.service.findings import Findings, Origin
+from oddflow.service.hosts import HostWatches
 from oddflow.service.learning.catalogue import Catalogue
 from oddflow.service.learning.learner import Learner
 from oddflow.service.learning.options import LearningOptions
@@ -32,6 +31,8 @@ from oddflow.settings import SettingsError
 POST = "monitor"
 WAIT_SECONDS = 0.25
 BATCHES_AT_ONCE = 16
+# The last flows of a scan are reported this soon, though no batch follows them.
+FLUSH_SECONDS = 1.0
 # A batch can come twice when its producer could not tell whether the first sending worked.
 REMEMBERED_BATCHES = 65_536
 # A batch that has outlived the monitor this many times is set aside.
@@ -62,7 +63,8 @@ class Monitor:
             raise SettingsError(f"another oddflow is using {state}: give this one its own --state")
         self._duties: ExitStack | None = None  # None while this gateway stands by
         self._elected = False
-        self._watches: dict[Origin, tuple[str, HostWatch]] = {}  # each with its model's ID
+        self._hosts = HostWatches(self.catalogue)
+        self._flush_at = 0.0
         self._seen: dict[str, None] = {}  # tickets, oldest first
         leading = metrics.gauge("monitor", "1 in the gateway that keeps the alerts and learns.")
         leading.set_function(lambda: self._duties is not None)
@@ -101,6 +103,7 @@ class Monitor:
                 duties.enter_context(self.outputs.running())
                 duties.enter_context(self.desk.running())
                 duties.enter_context(self.learner.running())
+                duties.callback(self._flush_hosts)
                 self._duties = duties.pop_all()
             log.info("alerts and learning are kept in %s", self._state)
         elif not self._elected and (ending := self._duties):
@@ -117,6 +120,13 @@ class Monitor:
         taken = [lapsed] if lapsed else self._bus.take(queues, BATCHES_AT_ONCE, WAIT_SECONDS)
         for delivery in taken:
             self._collect(delivery)
+        if time.monotonic() >= self._flush_at:
+            self._flush_hosts()
+
+    def _flush_hosts(self) -> None:
+        self._flush_at = time.monotonic() + FLUSH_SECONDS
+        for findings, of_hosts in self._hosts.flush():
+            self.desk.observe(findings, of_hosts)
 
     def _collect(self, delivery: Delivery) -> None:
         ticket = delivery.message.ticket
@@ -136,26 +146,11 @@ class Monitor:
         self._bus.finish(delivery)
 
     def _observe(self, findings: Findings) -> None:
-        self.desk.observe(findings, self._host_findings(findings))
+        self.desk.observe(findings, self._hosts.observe(findings))
         if findings.origin is Origin.TAP:
             self.learner.observe(findings)
         if findings.origin is not Origin.UPLOAD:
             self.recent.add(findings)
-
-    def _host_findings(self, findings: Findings) -> list[HostFinding]:
-        """Each origin has its own counts, because files and the tap are at different times."""
-        if findings.origin is Origin.UPLOAD:
-            return []
-        model, watch = self._watches.get(findings.origin, ("", None))
-        if model != findings.model:
-            with suppress(UnavailableError):
-                contents = self.catalogue.contents(findings.model)
-                if contents and contents.habits is not None:
-                    watch = (
-                        watch.with_habits(contents.habits) if watch else HostWatch(contents.habits)
-                    )
-                    self._watches[findings.origin] = findings.model, watch
-        return watch.observe(findings.results.flows) if watch else []
 
     def _set_aside(self, delivery: Delivery, reason: str, why: str) -> None:
         log.error("findings were set aside: %s", why)

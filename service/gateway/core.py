@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from oddflow.models.hosts import watch
 from oddflow.service.bus import ALERTING_LANES, Bus, OverloadError, Queue, UnavailableError
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.fleet import Fleet
@@ -65,6 +66,7 @@ class Gateway:
         flows = FlowStream(self.traffic)
         for heads in [*flows.feed(_ONE_PACKET), *flows.finish()]:
             flow_records(heads.flows)
+        watch.warm_up()
 
     @contextmanager
     def running(self) -> Iterator[None]:

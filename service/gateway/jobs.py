@@ -133,8 +133,7 @@ class Job:
         self._pipeline.hand_over()
         while self._odd:
             header, results = self._odd[0].header, self._odd[0].results
-            rows, heads = np.zeros(0, np.intp), Heads.empty()
-            odd = Findings(header.ticket, header.model, Origin.UPLOAD, None, results, rows, heads)
+            odd = Findings.without_packets(header.ticket, header.model, Origin.UPLOAD, results)
             message = Message(header.ticket, "", messages.encode_findings(odd))
             self._capture.backend.bus.put(Queue.FINDINGS, message)
             del self._odd[0]
