@@ -37,13 +37,13 @@ RUN /opt/oddflow/bin/pip install "$TORCH" --index-url https://download.pytorch.o
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     /opt/oddflow/bin/pip install "$(ls /wheel/*.whl)[cpu]" "$NUMBA"
 
-# For the build machine's level of CPU, and for AVX2 too if that level is AVX-512.
+# For the build machine's own CPU, and for any with AVX-512 or AVX2, as far as it can run those.
 FROM installed AS kernels
 COPY samples/normal.pcap.gz /normal.pcap.gz
 RUN oddflow compile /normal.pcap.gz \
-    && if ld.so --help | grep -q 'x86-64-v4 (supported'; then \
-        NUMBA_CPU_NAME=x86-64-v3 oddflow compile /normal.pcap.gz; \
-    fi
+    && for level in $(ld.so --help | grep '(supported' | grep -o 'x86-64-v[34]'); do \
+        NUMBA_CPU_NAME=$level NUMBA_CPU_FEATURES= oddflow compile /normal.pcap.gz || exit; \
+    done
 
 # PyTorch's wheels bring CUDA, and the container runtime brings the driver.
 FROM base AS cuda

@@ -1,9 +1,12 @@
 """The parts of the image that run without Docker: its two scripts."""
 
+import os
 import re
 import subprocess
 import sys
 import tomllib
+
+import pytest
 
 from tests.conftest import ROOT
 from tests.deploy.files import DEPLOY, compose_services, instructions, output_of
@@ -17,7 +20,8 @@ import numba
 def twice(number):
     return 2 * number
 
-print(twice(21), "reused" if twice.stats.cache_hits else "compiled")
+assert twice(21) == 42
+print("reused" if twice.stats.cache_hits else "compiled", numba.config.CPU_NAME)
 """
 CAP_NET_RAW = 1 << 13
 
@@ -29,29 +33,33 @@ def script(path, text):
 
 
 def test_a_container_reuses_the_images_kernels_and_never_writes_to_them(program, tmp_path):
-    program("ld.so")
+    if "x86-64-v3 (supported" not in output_of(program("ld.so"), "--help"):
+        pytest.skip("the image's kernels for other CPUs need AVX2")
     real = script(tmp_path / "real.py", f"#!{sys.executable}\n{KERNEL}")
-    image = tmp_path / "image"
+    image, other_cpu = tmp_path / "image", tmp_path / "cpuinfo"
     image.mkdir()
+    other_cpu.write_text("model name : another\n")
 
-    def start(container, **variables):
+    def run(container, command="oddflow", cpu="/proc/cpuinfo", **variables):
         text = (DEPLOY / "docker" / "oddflow").read_text()
         text = text.replace("/tmp/kernels", str(tmp_path / container))
-        text = text.replace("/opt/kernels", str(image))
-        text = text.replace("/opt/oddflow/bin/oddflow", str(real))
-        return output_of(script(tmp_path / "oddflow", text), env=environment(**variables)).split()
+        text = text.replace("/opt/kernels", str(image)).replace("/proc/cpuinfo", str(cpu))
+        script(tmp_path / "oddflow", text.replace("/opt/oddflow/bin/oddflow", str(real)))
+        variables["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+        return output_of("sh", "-c", command, env=environment(**variables)).splitlines()
 
     def contents():
-        return {path: path.read_bytes() for path in image.rglob("*.nb?")}
+        return {path: path.read_bytes() for path in image.rglob("*") if path.is_file()}
 
-    assert start("build") == ["42", "compiled"]
+    [step] = [line for line in instructions("RUN") if "oddflow compile" in line]
+    own, best, *_ = run("build", step)
     (tmp_path / "build").replace(image)
     built = contents()
     real.touch()  # as a layer does
-    assert start("first") == ["42", "reused"]
-    if "x86-64-v2 (supported" in output_of("ld.so", "--help"):
-        assert start("older", NUMBA_CPU_NAME="x86-64") == ["42", "compiled"]
-    assert built and contents() == built
+    assert own == "compiled None" and run("same") == ["reused None"]
+    assert run("other", cpu=other_cpu) == [best.replace("compiled", "reused")]
+    assert run("unknown", NUMBA_CPU_NAME="generic") == ["compiled generic"]
+    assert contents() == built
 
 
 def test_the_tap_keeps_cap_net_raw_and_nothing_else_of_root(root, program, open_folder):
