@@ -49,12 +49,13 @@ class Login:
 
     def pool(self, address: Address) -> redis.ConnectionPool:
         """It repeats no command: callers know which are safe to. It replaces stale connections."""
-        place: dict[str, Any] = address._asdict()
+        own: dict[str, Any] = address._asdict()
         if not address.port:
-            place = {"path": address.host, "connection_class": redis.UnixDomainSocketConnection}
+            own = {"path": address.host, "connection_class": redis.UnixDomainSocketConnection}
         elif self._tls:
-            place["connection_class"] = redis.SSLConnection
-        return redis.ConnectionPool(**self._options | place | {"max_connections": 2**31})
+            own["connection_class"] = redis.SSLConnection
+        own["max_connections"] = 2**31
+        return redis.ConnectionPool(**self._options | own)
 
     def without_secrets(self, text: str) -> str:
         """Redis quotes the arguments of a command that it does not know."""

@@ -1,7 +1,9 @@
 """Real Redis servers on free loopback ports. Unless told to, they keep nothing across a restart."""
 
 import signal
+import socket
 import subprocess
+import sys
 from contextlib import ExitStack, contextmanager, suppress
 from urllib.parse import quote, urlencode
 
@@ -10,7 +12,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from oddflow.service.bus import LANES, Message, Queue
-from tests.service.processes import free_port, wait_until
+from tests.service.processes import wait_until
 
 # The ACL rules that docs/service.md gives.
 RIGHTS = (
@@ -18,6 +20,20 @@ RIGHTS = (
     *("+eval", "+time", "+info", "+select", "+asking", "+cluster|slots"),
 )
 SLOTS = 16_384
+_reservations = []
+
+
+def reserved_port():
+    """Linux gives it to nobody else, even while its server is down. Elsewhere it is only free."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port = holder.getsockname()[1]
+    if sys.platform == "linux":
+        _reservations.append(holder)
+    else:
+        holder.close()
+    return port
 
 
 def message(number=0, size=None):
@@ -71,7 +87,8 @@ class RedisServer:
     """With `user`, the URL has that user's few rights, and `client()` still has them all."""
 
     def __init__(self, program, folder, *options, password=None, user=None, tls=None):
-        self.port = free_port()
+        self.port = reserved_port()
+        self._log = folder / f"redis-{self.port}.log"
         self._password, self._user, self._tls = password, user, tls
         login = f"{user or ''}:{quote(password, safe='')}@" if password else ""
         self.url = f"redis{'s' if tls else ''}://{login}127.0.0.1:{self.port}"
@@ -105,9 +122,10 @@ class RedisServer:
         self.run("ACL SETUSER", self._user, *rules)
 
     def start(self, *options, wait=True):
-        self._process = subprocess.Popen([*self._command, *options], stdout=subprocess.DEVNULL)
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen([*self._command, *options], stdout=log)
         if wait:
-            wait_until(self._answers)
+            wait_until(self._answers, 60)
         if self._user:
             self.grant("on", f">{self._password}", *RIGHTS)
 
@@ -124,6 +142,7 @@ class RedisServer:
             self._process.send_signal(signal.SIGCONT)
 
     def _answers(self):
+        assert self._process.poll() is None, self._log.read_text()
         try:
             return self.client().ping()
         except redis.ConnectionError:
@@ -135,7 +154,7 @@ class RedisCluster:
 
     def __init__(self, program, folder, replicas=False, **login):
         self._stack = ExitStack()
-        self._links = [free_port() for _ in range(6 if replicas else 3)]
+        self._links = [reserved_port() for _ in range(6 if replicas else 3)]
         self.nodes = []
         for link in self._links:
             (own := folder / str(link)).mkdir()

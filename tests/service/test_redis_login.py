@@ -11,8 +11,8 @@ from oddflow.service.bus.redis import RedisBus
 from oddflow.service.loops import repeating
 from oddflow.settings import SettingsError
 from tests.conftest import ROOT
-from tests.service.processes import free_port, run_oddflow, wait_until
-from tests.service.redis_server import RIGHTS, Certificates, RedisServer, round_trip
+from tests.service.processes import run_oddflow, wait_until
+from tests.service.redis_server import RIGHTS, Certificates, RedisServer, reserved_port, round_trip
 
 PASSWORD = "s3cret/@#? :%é"
 TYPED = quote(PASSWORD, safe="")
@@ -33,7 +33,7 @@ class Secure:
 @pytest.fixture(scope="module")
 def secure(program, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tls")
-    tls, port, socket = Certificates(program("openssl"), folder), free_port(), str(folder / "s")
+    tls, port, socket = Certificates(program("openssl"), folder), reserved_port(), str(folder / "s")
     options = ["--port", str(port), "--unixsocket", socket]
     login = {"user": "ids", "password": PASSWORD, "tls": tls}
     with RedisServer(program("redis-server"), folder, *options, **login) as server:
