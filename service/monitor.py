@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from oddflow.service import messages
@@ -16,6 +16,7 @@ from oddflow.service.alerts.options import AlertOptions
 from oddflow.service.bus import Bus, Delivery, Queue, UnavailableError
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.console.recent import RecentFlows
+from oddflow.service.election import Election
 from oddflow.service.findings import Findings, Origin
 from oddflow.service.hosts import HostWatches
 from oddflow.service.learning.catalogue import Catalogue
@@ -25,10 +26,8 @@ from oddflow.service.loops import log, repeating
 from oddflow.service.metrics import Metrics
 from oddflow.service.outputs.delivery import Outputs
 from oddflow.service.outputs.options import OutputOptions
-from oddflow.service.state import identity, try_lock
 from oddflow.settings import SettingsError
 
-POST = "monitor"
 WAIT_SECONDS = 0.25
 BATCHES_AT_ONCE = 16
 # The last flows of a scan are reported this soon, though no batch follows them.
@@ -57,12 +56,10 @@ class Monitor:
         self._bus = bus
         self._state = state
         self._metrics = metrics
-        self._identity = identity(state)
-        self._lock = try_lock(state)
-        if not self._lock and isinstance(bus, MemoryBus):
+        self._election = Election(bus, state)
+        if not self._election.has_folder and isinstance(bus, MemoryBus):
             raise SettingsError(f"another oddflow is using {state}: give this one its own --state")
         self._duties: ExitStack | None = None  # None while this gateway stands by
-        self._elected = False
         self._hosts = HostWatches(self.catalogue)
         self._flush_at = 0.0
         self._seen: dict[str, None] = {}  # tickets, oldest first
@@ -72,33 +69,26 @@ class Monitor:
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            try:
-                self._stand()
-            except UnavailableError:  # alert history is served while Redis is away
-                self._elected = self._lock is not None
+            with suppress(UnavailableError):
+                self._election.stand()
             self._follow_election()  # so that a fault in the state folder stops the start
             with (
-                repeating("the monitor's election", self._stand, self._bus.lease / 6),
+                repeating("the monitor's election", self._election.stand, self._bus.lease / 6),
                 repeating("the monitor", self._step, 0),
             ):
                 yield
         finally:
-            self._elected = False
+            self._election.won = False
             self._follow_election()
-            if self._lock:
-                self._lock.release()
+            self._election.free_folder()
 
     def require(self) -> None:
         """For routes that only the monitor can answer."""
         if self._duties is None:
             raise UnavailableError("another gateway keeps the alerts and learns; ask that one")
 
-    def _stand(self) -> None:
-        self._lock = self._lock or try_lock(self._state)
-        self._elected = self._lock is not None and self._bus.claim(POST, self._identity)
-
     def _follow_election(self) -> None:
-        if self._elected and self._duties is None:
+        if self._election.won and self._duties is None:
             with ExitStack() as duties:
                 duties.enter_context(self.outputs.running())
                 duties.enter_context(self.desk.running())
@@ -106,7 +96,7 @@ class Monitor:
                 duties.callback(self._flush_hosts)
                 self._duties = duties.pop_all()
             log.info("alerts and learning are kept in %s", self._state)
-        elif not self._elected and (ending := self._duties):
+        elif not self._election.won and (ending := self._duties):
             self._duties = None
             ending.close()
 

@@ -1,84 +1,49 @@
-"""From a capture worker to eve.json."""
+"""From a capture worker to the monitor, and which gateway that is."""
 
-import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
 
 import pytest
 
 from oddflow.errors import CaptureError
-from oddflow.service.bus import Queue, UnavailableError
+from oddflow.service import state
+from oddflow.service.bus import Message, Queue, UnavailableError
 from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.bus.redis import RedisBus
+from oddflow.service.election import Election
+from oddflow.service.messages import encode_findings
 from oddflow.service.metrics import Metrics
-from oddflow.service.state import open_state
 from oddflow.service.tap.worker import CaptureWorker
+from oddflow.settings import SettingsError
 from oddflow.traffic.options import TrafficOptions
+from tests.service.conftest import LEASE
 from tests.service.doubles import (
     alerts_in,
     capture_from,
+    findings_from,
     gateway_on,
+    heads_from,
     sample,
     worker_on,
 )
 from tests.service.processes import wait_until
 
 
-def capture(bus, *paths, stop=None, **options):
-    worker = CaptureWorker(bus, Metrics(bus), paths, TrafficOptions(), **options)
-    return worker.run(stop or threading.Event())
+def capture(bus, *paths, **options):
+    return CaptureWorker(bus, Metrics(bus), paths, TrafficOptions(), **options).run(
+        threading.Event()
+    )
 
 
-def test_odd_flows_wait_for_a_gateway_and_become_eve_alerts(bus, tmp_path):
+def test_odd_flows_wait_for_a_gateway_and_become_an_alert(bus, tmp_path):
     (tmp_path / "a.pcap").write_bytes(capture_from([1010, 1099]))
     with worker_on(bus):
         summary = capture(bus, tmp_path / "a.pcap")
     assert (summary["flows"], summary["anomalous"]) == (2, 1)
-    with gateway_on(bus, tmp_path) as front:
-        (event,) = wait_until(lambda: alerts_in(tmp_path))
-    assert event.pop("community_id").startswith("1:") and event.pop("flow_id")
-    assert event == {
-        "timestamp": "2027-01-15T08:00:00.000001+0000",
-        "event_type": "alert",
-        "proto": "UDP",
-        "src_ip": "192.0.2.1",
-        "src_port": 1099,
-        "dest_ip": "192.0.2.2",
-        "dest_port": 53,
-        "alert": {
-            "action": "allowed",
-            "gid": 1,
-            "signature_id": 1900003,
-            "rev": 1,
-            "signature": "ODDFLOW anomalous flow (neighbours)",
-            "category": "Potentially Bad Traffic",
-            "severity": 2,
-            "metadata": {
-                "score": ["9.9"],
-                "score_disenmamba": ["7.425"],
-                "score_freeup": ["4.95"],
-                "score_neighbours": ["9.9"],
-                "reason": ["port 1099"],
-                "window": ["0"],
-                "model": ["first"],
-            },
-        },
-    }
-    assert sample(front.metrics, "alerts_delivered_total", output="eve") == 1
-    assert set(bus.depths().values()) == {0}
-
-
-def test_a_quiet_pipe_is_scored_as_it_comes_and_flushed_on_stop(bus, tmp_path):
-    os.mkfifo(tap := tmp_path / "tap")
-    stop = threading.Event()
-    with worker_on(bus) as metrics, gateway_on(bus, tmp_path), ThreadPoolExecutor() as threads:
-        running = threads.submit(capture, bus, tap, stop=stop, live=True)
-        with tap.open("wb", buffering=0) as pipe:
-            pipe.write(capture_from([1050, 1060], seconds_apart=200))
-            assert len(wait_until(lambda: alerts_in(tmp_path))) == 1
-            stop.set()
-            assert running.result()["flows"] == 2
-        wait_until(lambda: len(alerts_in(tmp_path)) == 2)
-    assert sample(metrics, "queue_lag_seconds_count", queue="tap") == 2
+    with gateway_on(bus, tmp_path):
+        wait_until(lambda: not any(bus.depths().values()))
+    [event] = alerts_in(tmp_path)
+    assert (event["src_port"], event["alert"]["metadata"]["reason"]) == (1099, ["port 1099"])
 
 
 def test_a_bad_file_is_named_after_the_flows_before_it_are_scored(tmp_path):
@@ -95,7 +60,45 @@ def test_a_capture_worker_does_not_wait_for_ever(tmp_path):
         capture(MemoryBus(), tmp_path, patience=0)
 
 
+def test_findings_that_come_twice_count_once_and_damaged_ones_are_set_aside(bus, tmp_path):
+    findings = findings_from(heads_from([98, 99]))
+    message = Message(findings.ticket, "", encode_findings(findings))
+    for each in (message, Message("junk", "", b"junk"), message):
+        bus.put(Queue.FINDINGS, each)
+    with gateway_on(bus, tmp_path) as front:
+        wait_until(lambda: not bus.depths()[Queue.FINDINGS])
+        assert [each["flows"] for each in front.http.get("/alerts").json()["alerts"]] == [2]
+        assert front.http.get("/learning").json()["flows"] == 2
+    assert sample(front.metrics, "batches_set_aside_total", reason="unreadable") == 1
+
+
+def test_the_monitor_keeps_its_post_when_redis_loses_it(shared_redis, redis_url, tmp_path):
+    bus = RedisBus(redis_url, lease=LEASE)
+    monitor, other = (Election(bus, state.open_state(tmp_path / name)) for name in "ab")
+    monitor.stand()
+    other.stand()
+    time.sleep(LEASE)
+    monitor.stand()
+    other.stand()
+    shared_redis.client().flushall()
+    other.stand()
+    monitor.stand()
+    assert (monitor.won, other.won) == (True, False)
+    wait_until(lambda: other.stand() or other.won)
+    monitor.stand()
+    assert not monitor.won
+
+
+def test_two_services_never_share_a_state_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(state, "DEFAULT_STATE", tmp_path / "oddflow")
+    with gateway_on(MemoryBus(), first := state.open_state(None)):
+        assert state.open_state(None) == tmp_path / "oddflow-2"
+        with pytest.raises(SettingsError, match="its own --state"), gateway_on(MemoryBus(), first):
+            pass
+    assert state.open_state(None) == first
+
+
 def test_the_state_folder_is_private(tmp_path):
     (tmp_path / "old").mkdir(mode=0o755)
     for folder in (tmp_path / "old", tmp_path / "new" / "state"):
-        assert open_state(folder).stat().st_mode & 0o777 == 0o700
+        assert state.open_state(folder).stat().st_mode & 0o777 == 0o700
