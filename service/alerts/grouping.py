@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 
 from oddflow.service.alerts.incident import Incident
+from oddflow.service.alerts.parts import Part
 from oddflow.service.alerts.subjects import (
     BURST_NS,
     DENSE_FLOWS,
@@ -65,12 +66,16 @@ class OpenIncidents:
             if not self._members[key]:
                 del self._members[key]
 
-    def for_flows(
-        self, subject: Subject, kind: str, first_ns: int, last_ns: int, flows: int
-    ) -> Incident:
+    def for_flows(self, part: Part) -> Incident:
         """The incident that these odd flows belong to, which may be a new and empty one."""
+        subject, kind, first_ns, last_ns = part.subject, part.kind, part.first_ns, part.last_ns
+        flows, score = len(part.rows), part.examples[0].record["score"]
+
+        def is_open(incident: Incident) -> bool:
+            return incident.is_near(first_ns, last_ns) and not incident.is_outgrown_by(score, flows)
+
         own = self._find(*_key(subject, kind))
-        if own and own.is_near(first_ns, last_ns):
+        if own and is_open(own):
             if subject.wide:
                 own.burst_ns = max(own.burst_ns, last_ns)
             elif own.kind == PROBE and kind != PROBE:
@@ -78,7 +83,7 @@ class OpenIncidents:
             return own
         for shape, key in wider_keys(subject, kind):
             wider = self._find(*key)
-            if wider and wider.is_near(first_ns, last_ns) and shape.takes(subject.wide, flows):
+            if wider and is_open(wider) and shape.takes(subject.wide, flows):
                 if not shape.burst:
                     return wider
                 if first_ns <= wider.burst_ns + BURST_PAUSE_NS:
@@ -103,6 +108,9 @@ class OpenIncidents:
 
         def fits(incident: Incident) -> bool:
             other = incident.subject
+            excused = incident.bulk or detector in incident.host_scores()
+            if incident.verdict == "normal" and not excused:
+                return False
             if other == subject or detector == "beacon":
                 return other == subject
             if not incident.bulk or 2 * votes[incident] < len(examples):
@@ -132,7 +140,7 @@ class OpenIncidents:
         if incident.is_beacon:
             return incident
         own = incident.subject, incident.kind
-        for shape in SHAPES if incident.subject.wide else ():
+        for shape in SHAPES if incident.subject.wide and incident.verdict != "normal" else ():
             if shape.key(*own) == own:
                 members = self._near_members(shape, own, first_ns, last_ns)
                 self._merge(incident, [each for each in members if _is_taken(shape, each)])
@@ -148,7 +156,7 @@ class OpenIncidents:
 
     def _unite(self, key: Key, members: list[Incident], first_ns: int, last_ns: int) -> Incident:
         wider = self._find(*key)
-        if not wider or not wider.is_near(first_ns, last_ns):
+        if not wider or not wider.is_near(first_ns, last_ns) or wider.verdict == "normal":
             # One that was sent keeps its ID, so that the alert still leads to it.
             wider = min(members, key=lambda each: (each.told is None, each.id))
             self._change(wider, *key)

@@ -12,7 +12,7 @@ import orjson
 
 from oddflow.service.alerts.addresses import address_key
 from oddflow.service.alerts.database import Database
-from oddflow.service.alerts.incident import Incident
+from oddflow.service.alerts.incident import LIKE_SCORES, Incident
 from oddflow.service.alerts.packets import unpack_head
 from oddflow.service.alerts.search import Search, detector_bits
 from oddflow.service.alerts.severity import MOST_LOOK_ALIKES
@@ -34,7 +34,6 @@ MOST_TICKETS = 10_000
 # How much waits in memory while the disk is full.
 MOST_UNSAVED = 10_000
 LOOK_ALIKE_SECONDS = 7 * DAY
-LOOK_ALIKE_MARGIN = 1.0  # an earlier one may have scored this much less
 
 _BODIES = "SELECT body FROM bodies JOIN incidents USING (id) WHERE"
 _UPSERT = """
@@ -121,7 +120,7 @@ class History:
         """The verdicts of recent incidents with the same subject that scored about as high."""
         query = """SELECT verdict FROM incidents WHERE look = ? AND changed_at > ? AND score >= ?
                    AND id < ? ORDER BY verdict IS NULL LIMIT ?"""
-        least = incident.score() - LOOK_ALIKE_MARGIN
+        least = incident.score() - LIKE_SCORES
         values = _look(incident), now - LOOK_ALIKE_SECONDS, least, incident.id, MOST_LOOK_ALIKES
         return [verdict for (verdict,) in self.database.read(query, values)]
 
@@ -154,7 +153,8 @@ class History:
 
 
 def _look(incident: Incident) -> int:
-    look = incident.origin.value, *incident.subject, incident.kind, *incident.host_scores()
+    manner = incident.kind, incident.busy, *incident.host_scores()
+    look = incident.origin.value, *incident.subject, *manner
     return int.from_bytes(hashlib.blake2b(orjson.dumps(look), digest_size=7).digest())
 
 

@@ -17,6 +17,7 @@ from oddflow.service.findings import Origin
 
 THRESHOLD = -math.log10(DEFAULT_FALSE_ALARM_RATE)
 MOST_EXAMPLES = 8
+LIKE_SCORES = 2.0  # what scores this much higher than a false alarm is not that false alarm again
 # Volume is the most flows in about this long, so a trickle does not grow into an event.
 PACE_NS = 600 * 10**9
 IDLE_SECONDS = 3600
@@ -108,6 +109,10 @@ class Incident:
         return counting or self.subject.wide or self.odd_flows >= DENSE_FLOWS
 
     @property
+    def busy(self) -> bool:
+        return self.peak_pace >= DENSE_FLOWS
+
+    @property
     def idle_seconds(self) -> float:
         return LONG_IDLE_SECONDS if self.is_beacon or self.verdict else IDLE_SECONDS
 
@@ -119,6 +124,13 @@ class Incident:
 
     def is_near(self, first_ns: int, last_ns: int) -> bool:
         return max(first_ns - self.last_ns, self.first_ns - last_ns) <= self.idle_seconds * 1e9
+
+    def is_outgrown_by(self, score: float, flows: int) -> bool:
+        """To call a false alarm normal must not excuse a later attack on the same service."""
+        return self.verdict == "normal" and (
+            score > self.score() + LIKE_SCORES
+            or (not self.busy and self.pace + flows >= DENSE_FLOWS)
+        )
 
     def host_scores(self) -> dict[str, float]:
         """In the order of HOST_DETECTORS: a scan has a high rate too, but is still a scan."""
@@ -171,7 +183,8 @@ class Incident:
         latest = {example.flow: example for example in self.examples}
         for example in examples:
             known = latest.get(example.flow)
-            if not known or _standing(example) > _standing(known):
+            # Training may be given only what the analyst saw.
+            if _standing(example) > _standing(known) if known else self.verdict != "normal":
                 latest[example.flow] = example
         best: dict[tuple[int, bool], Example] = {}
         for example in sorted(latest.values(), key=_worth, reverse=True):

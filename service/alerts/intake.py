@@ -115,7 +115,7 @@ class Intake:
         opened, most = self.open.opened, max(int(self._allowance), PARTS_IN_ANY_BATCH)
         for part in batch.parts(fresh, most) if len(fresh) else []:
             span, own = (part.first_ns, part.last_ns), flows[part.rows]
-            incident = self.open.for_flows(part.subject, part.kind, *span, len(own))
+            incident = self.open.for_flows(part)
             self._add(incident, part, _uncounted(own, incident))
             if incident.odd_flows > REMEMBERED_OF_ONE:
                 incident.blind_ns = incident.last_ns

@@ -51,7 +51,7 @@ class Judge:
         for incident in due:
             incident.waiting_since = None
             if self._is_suppressed(incident):
-                suppressed += [] if incident.judged else [incident]
+                suppressed += [] if incident.judged or incident.verdict else [incident]
             elif self._competes(incident, now):
                 competing.append(incident)
         competing.sort(key=lambda incident: -incident.rank)

@@ -149,6 +149,19 @@ def test_an_incident_marked_normal_stops_alerting_and_feeds_training(scene):
     assert scene.said("score") == ["20.0"]
 
 
+@pytest.mark.parametrize("attack", [{"score": 9}, {"score": 4, "n": 300}])
+def test_a_false_alarm_marked_normal_neither_hides_an_attack_nor_teaches_it(scene, attack):
+    harmless = scene.see(scene.flows(score=4))
+    scene.desk.set_verdict(scene.incidents()[0]["id"], "normal")
+    scene.see(scene.flows(score=5))
+    scene.wait()
+    assert scene.sent == []
+    scene.see(scene.flows(**attack))
+    scene.wait()
+    assert scene.said("flows") == [str(attack.get("n", 1))]
+    assert scene.desk.feedback().normal.flows["flow_id"].tolist() == [harmless.flows["flow_id"][0]]
+
+
 def test_confirmed_incidents_mask_their_flows_odd_or_not(scene):
     inside = scene.probes(port=np.arange(50), score=1)
     outside = scene.flows(dest=OUTSIDER) + scene.flows().again(start_ns=10**18)
