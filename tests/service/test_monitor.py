@@ -68,7 +68,7 @@ def test_findings_that_come_twice_count_once_and_damaged_ones_are_set_aside(bus,
     with gateway_on(bus, tmp_path) as front:
         wait_until(lambda: not bus.depths()[Queue.FINDINGS])
         assert [each["flows"] for each in front.http.get("/alerts").json()["alerts"]] == [2]
-        assert front.http.get("/learning").json()["flows"] == 2
+        assert wait_until(lambda: front.http.get("/learning").json()["flows"]) == 2
     assert sample(front.metrics, "batches_set_aside_total", reason="unreadable") == 1
 
 
