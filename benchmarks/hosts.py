@@ -105,12 +105,14 @@ ATTACKS = {
 
 def _trials(habits, day, rng):
     """For each attack, the score and count of each trial that was caught. The attacker is one of
-    the office's busy desktops, and no desktop attacks twice in a run.
+    the office's desktops. Each attack of a run has another, and its target in another /24.
     """
     caught = {name: [] for name in ATTACKS}
     for _ in range(TRIALS):
         attacks = {
-            name: make(rng, ("10.0.1.1", at), ("198.18.0.1", at), DAY + rng.uniform(9, 11) * HOUR)
+            name: make(
+                rng, ("10.0.1.1", at), ("198.18.0.1", 256 * at), DAY + rng.uniform(9, 11) * HOUR
+            )
             for at, (name, make) in enumerate(ATTACKS.items())
         }
         for mark, attack in enumerate(attacks.values(), 1):
