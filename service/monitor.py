@@ -93,7 +93,7 @@ class Monitor:
                 duties.enter_context(self.outputs.running())
                 duties.enter_context(self.desk.running())
                 duties.enter_context(self.learner.running())
-                duties.callback(self._flush_hosts)
+                duties.callback(self._drain_hosts)
                 self._duties = duties.pop_all()
             log.info("alerts and learning are kept in %s", self._state)
         elif not self._election.won and (ending := self._duties):
@@ -113,10 +113,17 @@ class Monitor:
         if time.monotonic() >= self._flush_at:
             self._flush_hosts()
 
-    def _flush_hosts(self) -> None:
+    def _flush_hosts(self) -> bool:
+        """Reports a bounded number of findings. Returns whether there were any."""
         self._flush_at = time.monotonic() + FLUSH_SECONDS
-        for findings, of_hosts in self._hosts.flush():
+        flushed = list(self._hosts.flush())
+        for findings, of_hosts in flushed:
             self.desk.observe(findings, of_hosts)
+        return bool(flushed)
+
+    def _drain_hosts(self) -> None:
+        while self._flush_hosts():
+            pass
 
     def _collect(self, delivery: Delivery) -> None:
         ticket = delivery.message.ticket
