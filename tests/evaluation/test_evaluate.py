@@ -31,10 +31,11 @@ def test_figures_follow_from_the_scores_that_users_get(evaluate, trained_model):
 
     def freeup_scores(capture):
         """Not rounded, as those of `detector` are."""
-        reader = CaptureReader([capture], TrafficOptions(snap_bytes=model.card.snap_bytes))
+        reader = CaptureReader([capture], TrafficOptions(model.card.snap_bytes, windows=False))
         return [s for heads in reader for s in model.judge(heads, Thresholds()).scores[:, 1]]
 
-    normal = detector.score("ordinary.pcap", false_alarm_rate=0.01)
+    records = detector.score("ordinary.pcap", false_alarm_rate=0.01)
+    normal = [record for record in records if not record["window"]]
     assert (status, result["normal_flows"]) == (0, len(normal))
     alarms = result["false_alarms"]["verdict"]["set_to_0.01"]
     assert alarms["count"] == sum(flow["anomalous"] for flow in normal)

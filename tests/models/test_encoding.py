@@ -31,7 +31,7 @@ def with_options(flags, options):
 
 def test_the_grid_is_full_and_every_field_has_words():
     assert len(f.FIELDS) == len(f.IMPORTANCE) == f.POSITIONS
-    assert {field.name for field in f.FIELDS} == WORDS.keys() - {"icmp_type"}
+    assert {*f.NAMES, *f.WINDOW_NAMES} - {"window"} == WORDS.keys() - {"icmp_type"}
 
 
 def test_tokens_follow_from_values_whatever_is_stored_past_the_snap_length():
@@ -154,6 +154,8 @@ from oddflow.traffic.heads import Heads
 from tests.models.flows import NORMAL, read
 
 rng, heads = np.random.default_rng(0), read(NORMAL)
+heads = Heads(heads.flows.copy(), heads.packets, heads.data)
+heads.flows["window"][::3] = 1
 explainer = Explainer(Neighbours.fit(heads))
 for share in np.geomspace(0.002, 0.5, 12):
     stored = heads.packets["stored"].ravel().astype(int)

@@ -196,6 +196,23 @@ def test_a_folder_with_neither_calibration_scores_windows_without_a_verdict(
     assert np.isfinite(results.score).all()
 
 
+def test_the_paper_preset_judges_windows_and_provisional_heads(another_day, tmp_path):
+    paper = PRESETS["paper"]
+    small = replace(
+        paper,
+        disenmamba=replace(paper.disenmamba, length=64, layers=1),
+        freeup=replace(paper.freeup, width=8, latent=4),
+    )
+    sample = Sample.draw([heads(Office(8).normal(220))], 10**6)
+    Trainer(sample, small, effort=0.02).train(tmp_path, Watcher())
+    results = load(tmp_path, "cpu").judge(another_day.slice(0, 300), Thresholds(0.01))
+    for kind in ("window", "stage"):
+        verdicts = results.anomalous[results.flows[kind] == 1]
+        assert len(verdicts) > 10
+        assert UNJUDGED not in verdicts
+        assert verdicts.mean() < 0.15
+
+
 def test_commands_show_windows(model_folder, tmp_path, capfd):
     def run(*args):
         with pytest.raises(SystemExit):
