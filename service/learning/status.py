@@ -96,7 +96,7 @@ class Display:
     def _log_drift(self, drift: DriftReport) -> None:
         if drift.drifting and not self._drifting:
             log.warning(
-                "drift: %.2g%% of flows are flagged, where %.2g%% was set. If the traffic is "
+                "drift: %.3g%% of flows are flagged, where %.3g%% was set. If the traffic is "
                 "normal, retrain with POST /model/train.",
                 100 * (drift.lasting_alarm_rate or 0),
                 100 * (drift.false_alarm_rate or 0),

@@ -139,12 +139,15 @@ def test_a_worker_that_starts_before_redis_never_scores_with_the_starter(
 
 
 def test_a_gateway_with_a_new_state_folder_takes_over_the_models(tmp_path, given, write_model):
-    bus = MemoryBus(lease=0.6)
+    bus = MemoryBus(lease=2)
     first = write_model(given, "first")
     with sidecar(tmp_path / "one", given, bus) as service:
         service.runs(second := write_model(given, "second"))
         service.post("rollback")
-    (tmp_path / "two").mkdir()
+        (tmp_path / "two").mkdir()
+        with gateway_on(bus, tmp_path / "two") as standby:
+            assert standby.http.get("/model").json()["learning"] is None
+            assert standby.http.post("/model/rollback").status_code == 503
     with gateway_on(bus, tmp_path / "two") as front:
         wait_until(lambda: front.http.get("/learning").json().get("current"), PATIENCE)
     kept = [folder.read(tmp_path / "two/models" / role)[0].id for role in ("current", "previous")]

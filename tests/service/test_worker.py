@@ -145,7 +145,8 @@ def test_only_a_tap_that_outruns_the_networks_is_degraded(bus, monkeypatch):
     with worker_on(bus, PortModel(0.001)) as metrics:
         assert not np.isnan(score(bus, range(20), lane=Queue.TAP).scores).any()
         assert not np.isnan(score(bus, range(400), lane=Queue.FILE).scores).any()
-        results = score(bus, range(4000), lane=Queue.TAP)
+        put(bus, range(4000), Queue.TAP)
+        results = replies(bus, 1)["0"].results
     skipped = np.isnan(results.scores[:, 0])
     assert len(results) == 4000 and 3000 < skipped.sum() < 4000
     assert results.score[~skipped].min() > 5
