@@ -6,12 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Literal
 
-import numpy as np
 from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
-from oddflow.explanation import head_explanation
+from oddflow.explanation import find_flow, head_explanation
 from oddflow.models.reasons import Explainer
 from oddflow.service.bus import UnavailableError
 from oddflow.service.gateway.alerts import IncidentId
@@ -95,7 +94,7 @@ def explain_routes(gateway: Gateway) -> APIRouter:
 
     @router.post(
         "/explain",
-        responses=problems(400, 404, 408, 413, 422, 429, 503),
+        responses=problems(400, 408, 413, 422, 429, 503),
         openapi_extra=CAPTURE_BODY,
     )
     async def explain_upload(request: Request, flow_id: FlowId, window: Window = 0) -> Explanation:
@@ -107,13 +106,8 @@ def explain_routes(gateway: Gateway) -> APIRouter:
             left = asyncio.ensure_future(request.receive())
 
             def explain() -> Explanation:
-                for heads in _heads(gateway, files, left.done):
-                    wanted = (heads.flows["flow_id"] == flow_id) & (heads.flows["window"] == window)
-                    if wanted.any():
-                        return explanations.of(heads.take(np.flatnonzero(wanted)[:1]))
-                raise RequestError(
-                    404, "this capture has no such flow; send the one that was scored"
-                )
+                heads = _heads(gateway, files, left.done)
+                return explanations.of(find_flow(heads, flow_id, window))
 
             try:
                 return await asyncio.wrap_future(gateway.threads.submit(explain))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from oddflow.models.results import UNJUDGED
 from oddflow.output import Record, result_records
 from oddflow.rows import take_results
 from oddflow.service.findings import Findings
@@ -15,12 +16,14 @@ from oddflow.traffic.heads import PROVISIONAL, REVISED, Heads
 # Each period keeps its own, so that the list is still full when a burst of odd flows expires.
 PERIODS = 6
 KEPT_A_PERIOD = 100
+# A score that is not calibrated cannot be compared with those that are, so it ranks after them.
+BEHIND_ALL_JUDGED = 1e9
 
 
 @dataclass(frozen=True)
 class OddFlow:
     period: int
-    score: float
+    rank: float
     record: Record
     head: Heads | None
 
@@ -31,10 +34,10 @@ class Oddest:
         self._flows: dict[float, OddFlow] = {}  # by lot, which stands for a flow and window
         self._model = ""
         self._period = -1
-        self._bar = -np.inf  # the score to beat in this period
+        self._bar = -np.inf  # the rank to beat in this period
 
     def add(self, findings: Findings, lots: NDArray[np.float64], now: float) -> None:
-        if findings.model != self._model:  # the starter's scores would bury a trained model's
+        if findings.model != self._model:  # two models' scores do not compare
             self._model, self._flows, self._bar = findings.model, {}, -np.inf
         self._expire(now)
         results, stage = findings.results, findings.results.flows["stage"]
@@ -43,20 +46,22 @@ class Oddest:
             for lot in outdated:
                 del self._flows[lot]
             self._trim()
-        rows = np.flatnonzero(results.score > self._bar)
+        ranks = results.score - BEHIND_ALL_JUDGED * (results.anomalous == UNJUDGED)
+        rows = np.flatnonzero(ranks > self._bar)
         if not len(rows):
             return
-        rows = np.sort(rows[np.argsort(-results.score[rows], kind="stable")[:KEPT_A_PERIOD]])
+        rows = np.sort(rows[np.argsort(-ranks[rows], kind="stable")[:KEPT_A_PERIOD]])
         for row, record in zip(rows, result_records(take_results(results, rows)), strict=True):
             lot = float(lots[row])
             if stage[row] != PROVISIONAL or (lot not in self._flows and lot not in revised):
-                score = float(results.score[row])
-                self._flows[lot] = OddFlow(self._period, score, record, _head(findings, row))
+                self._flows[lot] = OddFlow(
+                    self._period, ranks[row], record, _head(findings, int(row))
+                )
         self._trim()
 
     def ranked(self, now: float) -> list[OddFlow]:
         self._expire(now)
-        return sorted(self._flows.values(), key=lambda flow: -flow.score)
+        return sorted(self._flows.values(), key=lambda flow: -flow.rank)
 
     def _expire(self, now: float) -> None:
         if (period := int(now // self._period_seconds)) != self._period:
@@ -67,7 +72,7 @@ class Oddest:
 
     def _trim(self) -> None:
         ranked = sorted(
-            ((flow.score, lot) for lot, flow in self._flows.items() if flow.period == self._period),
+            ((flow.rank, lot) for lot, flow in self._flows.items() if flow.period == self._period),
             reverse=True,
         )
         for _, lot in ranked[KEPT_A_PERIOD:]:

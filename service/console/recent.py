@@ -70,7 +70,7 @@ class RecentFlows:
         )
 
     def oddest(self) -> list[OddFlow]:
-        """Highest score first."""
+        """Highest score first, and those with no verdict last."""
         with self._lock:
             return self._oddest.ranked(self._clock())
 

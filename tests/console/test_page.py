@@ -15,14 +15,25 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
+from oddflow.service.bus.memory import MemoryBus
 from tests.conftest import ROOT
 from tests.console.browser import PATIENCE_MS, button, choose, chromium, downloaded, score, sign_in
 from tests.packets import ethernet, icmp, ip, pcap, udp
-from tests.service.doubles import Card, alerts_in, capture_from, findings_from, heads_from, sample
+from tests.service.doubles import (
+    Card,
+    alerts_in,
+    capture_from,
+    findings_from,
+    gateway_on,
+    heads_from,
+    sample,
+    worker_on,
+)
 from tests.service.processes import START_SECONDS, Role, wait_until
 
 SUSPECT = ROOT / "samples" / "suspect.pcap.gz"
 INTRUDER = "192.0.2.66"
+TUNNEL = f"/alerts?ip={INTRUDER}&port=53"
 TOKEN = "t0ken &?#"
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -43,7 +54,7 @@ def sidecar(trained_model, tmp_path_factory):
             wait_until(lambda: http.get("/readyz").is_success, START_SECONDS)
             server.process.stdin.write(gzip.decompress(SUSPECT.read_bytes()))
             server.process.stdin.flush()
-            wait_until(lambda: http.get(f"/alerts?ip={INTRUDER}").json()["total"] > 1, 120)
+            wait_until(lambda: http.get(TUNNEL).json()["total"], 120)
             yield http
 
 
@@ -97,7 +108,7 @@ def test_a_capture_is_ranked_and_explained_behind_a_token(visit, sidecar):
         score(page, SUSPECT)
         expect(column(page, "source").first).to_contain_text(INTRUDER)
         name, rows = exported(page)
-        scores = [float(row["score"]) for row in rows]
+        scores = [(bool(row["anomalous"]), float(row["score"])) for row in rows]
         assert name == "suspect-flows.csv" and scores == sorted(scores, reverse=True)
         assert {int(row["flow_id"]) for row in rows} == {flow["flow_id"] for flow in flows}
 
@@ -122,7 +133,7 @@ def test_a_capture_is_ranked_and_explained_behind_a_token(visit, sidecar):
 
 
 def test_an_incident_is_found_opened_marked_and_suppressed(visit, sidecar):
-    with visit(sidecar.base_url, "", [401]) as page:
+    with visit(sidecar.base_url, "", [401, 409]) as page:
         sign_in(page, TOKEN)
         expect(
             page.get_by_role("img", name="Anomaly rate").locator("[data-some]")
@@ -139,7 +150,7 @@ def test_an_incident_is_found_opened_marked_and_suppressed(visit, sidecar):
         page.get_by_label("Address or subnet").fill(f"{INTRUDER}/32")
         page.get_by_label("Destination port").fill("53")
         expect(page.locator(".incident")).to_have_count(1)
-        [incident] = sidecar.get(f"/alerts?ip={INTRUDER}&port=53").json()["alerts"]
+        [incident] = sidecar.get(TUNNEL).json()["alerts"]
         page.locator(".incident").click()
         panel.locator(".example").first.click()
         expect(panel.locator('.digits [data-heat="4"]').first).to_be_visible()
@@ -167,6 +178,11 @@ def test_an_incident_is_found_opened_marked_and_suppressed(visit, sidecar):
         page.get_by_role("link", name="Model", exact=True).click()
         in_use = page.get_by_role("region", name="Model in use")
         expect(in_use).to_contain_text(sidecar.get("/model").json()["id"])
+        button(page, "Train a candidate").click()
+        page.get_by_role("dialog").get_by_role("button", name="Train a candidate").click()
+        expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("flows")  # too few
+        button(page, "Cancel").click()
+
         page.set_viewport_size({"width": 360, "height": 640})
         for tab in page.get_by_role("navigation").get_by_role("link").all():
             tab.click()
@@ -249,6 +265,23 @@ def test_dropped_files_are_one_capture_and_only_rows_in_view_are_made(visit, ser
             expect(page.locator(".copyable")).to_contain_text(f"udp.srcport == {port}")
 
 
+def test_the_last_of_a_million_rows_can_be_reached(visit, service):
+    front = service()
+    [flow] = front.http.post("/score", content=capture_from([1010])).json()["flows"]
+    with visit(front.url, "#capture") as page:
+        page.evaluate(
+            """async (flow) => {
+              const { flowTable } = await import("./static/table.js");
+              const table = flowTable({ id: "many", label: "Many", onOpen() {} });
+              document.querySelector(".dropzone").replaceWith(table.element);
+              table.show(Array(1_000_000).fill(flow));
+              table.element.scrollTop = table.element.scrollHeight;
+            }""",
+            flow,
+        )
+        expect(page.locator('[aria-rowindex="1000001"]')).to_be_in_viewport(ratio=0.9)
+
+
 @pytest.mark.parametrize("leaves", [False, True], ids=["cancel", "close"])
 def test_an_upload_that_is_given_up_raises_no_alerts(visit, service, model, tmp_path, leaves):
     front = service()
@@ -256,7 +289,7 @@ def test_an_upload_that_is_given_up_raises_no_alerts(visit, service, model, tmp_
         expect(page.get_by_text("Drop a capture here")).to_be_visible()
         model.gate.clear()
         choose(page, ("held.pcap", capture_from(range(10_000, 16_000), 200)))
-        wait_until(lambda: page.evaluate("1") and model.calls, 60)
+        wait_until(lambda: model.calls, 60)
         assert sample(front.metrics, "streams_open") == 1
         if leaves:
             page.close(run_before_unload=True)
@@ -301,3 +334,14 @@ def test_moving_the_rate_shows_what_it_would_flag_before_it_is_applied(visit, se
         assert front.http.get("/thresholds").json()["false_alarm_rate"] == 0.0001
         button(page, "Back to the settings").click()
         expect(figures.first).to_have_text("0.1%")
+
+
+def test_an_upload_outlasts_an_outage_which_the_page_reports(visit, tmp_path):
+    bus = MemoryBus()
+    with gateway_on(bus, tmp_path) as front, visit(front.url, "#capture", [503]) as page:
+        expect(page.locator("#outage")).to_contain_text("No scoring worker is ready")
+        choose(page, ("late.pcap", capture_from([1010, 1090])))
+        expect(page.get_by_text("Trying again: ")).to_be_visible()
+        with worker_on(bus):
+            expect(page.get_by_text("2 rows")).to_be_visible()
+            expect(page.locator("#outage")).to_be_hidden()

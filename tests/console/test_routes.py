@@ -41,7 +41,7 @@ def test_a_later_window_is_explained_with_its_own_packets(service):
 @pytest.mark.parametrize(
     ("query", "body", "status"),
     [
-        ("flow_id=1", capture_from([1010]), 404),
+        ("flow_id=1", capture_from([1010]), 400),
         ("flow_id=1", b"no capture at all, and long enough to tell", 400),
         ("flow_id=1", bytes(2000), 413),
         ("flow_id=1", gzip.compress(capture_from([1010] * 100)), 413),

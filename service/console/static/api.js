@@ -7,7 +7,7 @@ import { field } from "./widgets.js";
 // Kept for this tab alone, and sent only as a header.
 const TOKEN = "oddflow-token";
 
-export class ApiError extends Error {
+class ApiError extends Error {
   /** `status` is 0 if no reply came. */
   constructor(status, message) {
     super(message);
@@ -41,7 +41,11 @@ function signIn() {
   return signingIn;
 }
 
-async function send(path, { query = {}, json, ...options }, token) {
+function broken(error) {
+  throw error.name === "AbortError" ? error : new ApiError(0, "The gateway does not answer.");
+}
+
+function send(path, { query = {}, json, ...options }, token) {
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
   const url = given.length ? `${path}?${new URLSearchParams(given)}` : path;
   const headers = token ? { Authorization: `Bearer ${token}` } : {};
@@ -49,12 +53,7 @@ async function send(path, { query = {}, json, ...options }, token) {
     headers["Content-Type"] = "application/json";
     options.body = JSON.stringify(json);
   }
-  try {
-    return await fetch(url, { ...options, headers });
-  } catch {
-    options.signal?.throwIfAborted();
-    throw new ApiError(0, "The gateway does not answer.");
-  }
+  return fetch(url, { ...options, headers }).catch(broken);
 }
 
 /** Takes fetch's options, and `query` and `json`. Asks for the token when it is needed. */
@@ -74,5 +73,5 @@ export async function request(path, options = {}) {
 
 export async function api(path, options) {
   const reply = await request(path, options);
-  return reply.status === 204 ? null : reply.json();
+  return reply.status === 204 ? null : reply.json().catch(broken);
 }

@@ -13,6 +13,7 @@ import { action, empty, icon, loading, note } from "./widgets.js";
 
 const MOST_FLOWS = 1_000_000; // a browser's tab has room for little more
 const TOO_MANY = `Stopped at ${count(MOST_FLOWS)} flows, the most that this page holds. For more, use oddflow score.`;
+const RANKING_SHARE = 0.05; // of the time of an upload, however many flows there are to sort
 const BY_SCORE = { by: "score", descending: true };
 
 /** What is loaded, which the tuning view reads too. */
@@ -25,9 +26,20 @@ const heading = h(".heading");
 const progress = h(".progress");
 const notes = h(".stack");
 const tally = h("span.muted.push", { role: "status" });
-const filters = filterBar(() => showFlows(true), tally, action("button", "Export CSV", exportFlows));
+const filters = filterBar(
+  () => showFlows(true),
+  tally,
+  action("button", "Export CSV", exportFlows),
+);
 const table = flowTable({ id: "capture", label: "Flows of the capture", onOpen, onSort });
-const results = h(".view.full", { hidden: true }, heading, progress, notes, h(".card.grow", filters.element, table.element));
+const results = h(
+  ".view.full",
+  { hidden: true },
+  heading,
+  progress,
+  notes,
+  h(".card.grow", filters.element, table.element),
+);
 const welcome = h(
   ".view.full",
   h(
@@ -36,7 +48,10 @@ const welcome = h(
     h("h1", "Drop a capture here"),
     h("p", "Its flows come back ranked, the oddest first, with reasons."),
     action("button.primary", "Choose files", () => picker.click()),
-    h("small", "pcap or pcapng; plain, gzip or zstd. Several files are read as one capture, in the order of their names. The gateway keeps nothing."),
+    h(
+      "small",
+      "pcap or pcapng; plain, gzip or zstd. Several files are read as one capture, in the order of their names. The gateway keeps nothing.",
+    ),
   ),
 );
 
@@ -47,13 +62,13 @@ function pick() {
   picker.value = "";
 }
 
-export async function loadCapture(files) {
+export function loadCapture(files) {
   capture?.upload?.abort();
   files.sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
   const upload = new AbortController();
   const name = files[0].name + (files.length > 1 ? ` and ${count(files.length - 1)} more` : "");
   const bytes = sum(files.map((file) => file.size));
-  const mine = (capture = { name, files, bytes, upload, flows: [], sent: 0 });
+  capture = { name, files, bytes, upload, flows: [], sent: 0 };
   order = BY_SCORE;
   filters.reset();
   closePanel();
@@ -61,24 +76,40 @@ export async function loadCapture(files) {
   results.hidden = false;
   showStatus();
   showFlows(true);
+  receive(capture);
+}
+
+async function receive(mine) {
+  const { signal } = mine.upload;
+  const arrived = [];
+  let rankAt = 0;
+
+  function rank() {
+    const started = performance.now();
+    mine.flows = sorted(mine.flows.concat(arrived.splice(0)), order);
+    showFlows();
+    rankAt = started + (performance.now() - started) / RANKING_SHARE;
+  }
+
   try {
-    for await (const { flows, summary, reach } of scoreFiles(files, upload.signal, showStatus)) {
-      upload.signal.throwIfAborted();
-      const kept = flows.slice(0, MOST_FLOWS - mine.flows.length);
-      for (const flow of kept) flow.reach = reach;
-      Object.assign(mine, { summary, sent: reach.bytes, flows: sorted(mine.flows.concat(kept), order) });
+    for await (const { flows, summary, reach } of scoreFiles(mine.files, signal, showStatus)) {
+      signal.throwIfAborted();
+      const kept = flows.slice(0, MOST_FLOWS - mine.flows.length - arrived.length);
+      for (const flow of kept) arrived.push(Object.assign(flow, { reach }));
+      Object.assign(mine, { summary, sent: reach.bytes });
       filters.learn(kept, summary.anomalous !== null);
       if (kept.length < flows.length) throw new Error(TOO_MANY);
       showStatus();
-      showFlows();
+      if (performance.now() >= rankAt) rank();
     }
   } catch (error) {
-    mine.cancelled = upload.signal.aborted;
+    mine.cancelled = signal.aborted;
     mine.fault = !mine.cancelled && error.message;
   }
   mine.upload = null;
+  if (mine !== capture) return;
   showStatus();
-  showFlows();
+  rank();
 }
 
 function showStatus(waitingFor) {
@@ -91,23 +122,34 @@ function showStatus(waitingFor) {
   const about = [size(bytes), ...(figures ?? [])].filter(Boolean).join(" · ");
   const odd = summary?.anomalous;
   redraw(heading, [name, about, odd, !upload], () => [
-    h(".title", h("h1", name), h("p.muted", about, odd != null && [" · ", h(odd ? "b.odd" : "b", `${count(odd)} odd`)])),
+    h(
+      ".title",
+      h("h1", name),
+      h("p.muted", about, odd != null && [" · ", h(odd ? "b.odd" : "b", `${count(odd)} odd`)]),
+    ),
     upload
       ? action("button", "Cancel", () => capture.upload.abort())
-      : action("button", "Score again", () => void loadCapture(capture.files)),
+      : action("button", "Score again", () => loadCapture(capture.files)),
     action("button", "Open other files", () => picker.click()),
   ]);
-  const meter = h("progress", { value: sent, max: bytes || 1, "aria-label": "Scored so far" });
-  const state = waitingFor ? `Trying again: ${waitingFor}` : `${size(sent)} of ${size(bytes)} scored`;
+  const open = summary && summary.opened_flows - summary.flows;
+  const meter = h("progress", { value: sent, max: bytes || 1, "aria-label": "Read so far" });
+  const state = waitingFor
+    ? `Trying again: ${waitingFor}`
+    : `${size(sent)} of ${size(bytes)} read${open ? `; ${plural(open, "flow")} still to be scored` : ""}`;
   fill(progress, upload && [meter, h("small", state)]);
   const skipped = Object.entries(summary?.skipped ?? {}).map(([why, n]) => `${why} ${count(n)}`);
   redraw(notes, [fault, cancelled, summary?.notes, skipped], () => [
     fault && note("bad", fault),
     cancelled && note("warn", "Cancelled. These are only the flows that were scored until then."),
-    summary?.notes.map((text) => note("info", text)),
+    summary?.notes.map((text) => note("info", withCommands(text))),
     skipped.length > 0 && note("info", `Packets that joined no flow: ${skipped.join(", ")}`),
   ]);
 }
+
+/** The gateway's notes put commands between backticks. */
+const withCommands = (text) =>
+  text.split(/`((?:oddflow |--)[^`]+)`/).map((part, at) => (at % 2 ? h("code", part) : part));
 
 function showFlows(fromTop) {
   const { flows, upload } = capture;
@@ -116,7 +158,10 @@ function showFlows(fromTop) {
   fill(tally, shown.length < flows.length ? `${count(shown.length)} of ${all}` : all);
   if (fromTop) table.element.scrollTop = 0;
   let nothing = empty("No flow matches", "Loosen the filters to see more.");
-  if (!flows.length) nothing = upload ? loading("Scoring") : empty("No flows", "Nothing was read that makes a flow.");
+  if (!flows.length)
+    nothing = upload
+      ? loading("Scoring")
+      : empty("No flows", "Nothing was read that makes a flow.");
   table.markSort(order);
   table.show(shown, nothing);
 }
@@ -135,5 +180,8 @@ function onOpen(flow) {
 function exportFlows() {
   const { files } = capture;
   const stem = files[0].name.replace(/(\.(pcap|pcapng|cap|gz|zst))+$/i, "");
-  download(`${stem}-flows.csv`, csvOf(shown, (flow) => files[flow.reach.file].name));
+  download(
+    `${stem}-flows.csv`,
+    csvOf(shown, (flow) => files[flow.reach.file].name),
+  );
 }

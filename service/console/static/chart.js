@@ -16,18 +16,33 @@ export function barChart({ title, bars, scale, ticks, line }) {
   const readout = h("span.muted", line && [h("i.dash"), line.text]);
   const resting = [...readout.childNodes];
   const bar = ({ share, text, tone = "plain" }) =>
-    h(`i.${tone}`, { "--share": share, "data-some": share > 0, onmouseenter: () => readout.replaceChildren(text) });
+    h(`i.${tone}`, {
+      "--share": share,
+      "data-some": share > 0,
+      onmouseenter: () => readout.replaceChildren(text),
+    });
   const plot = h(
     ".plot",
-    { role: "img", "aria-label": title, onmouseleave: () => readout.replaceChildren(...resting) },
+    {
+      role: "img",
+      "aria-label": title,
+      "--steps": scale.length - 1,
+      onmouseleave: () => readout.replaceChildren(...resting),
+    },
     bars.map(bar),
     line && h("hr", { "--share": line.share }),
   );
   return h(
     ".chart",
     h("header", h("h3", title), readout),
-    h(".scale", scale.map((text) => h("span", text))),
+    h(
+      ".scale",
+      scale.map((text) => h("span", text)),
+    ),
     plot,
-    h(".ticks", ticks.map(({ at, text }) => h("span", { "--at": at }, text))),
+    h(
+      ".ticks",
+      ticks.map(({ at, text }) => h("span", { "--at": at }, text)),
+    ),
   );
 }

@@ -1,8 +1,21 @@
 // Flows as a CSV file in which no cell can become a formula.
 
 const FIELDS = [
-  "score", "anomalous", "timestamp", "proto", "src_ip", "src_port", "dest_ip", "dest_port",
-  "icmp_type", "icmp_code", "vlan", "tunnel_id", "flow_id", "window", "community_id",
+  "score",
+  "anomalous",
+  "timestamp",
+  "proto",
+  "src_ip",
+  "src_port",
+  "dest_ip",
+  "dest_port",
+  "icmp_type",
+  "icmp_code",
+  "vlan",
+  "tunnel_id",
+  "flow_id",
+  "window",
+  "community_id",
 ];
 const BYTE_ORDER_MARK = "\ufeff"; // without it, Excel reads UTF-8 as a legacy code page
 // Where the list separator is ";" or a tab, a spreadsheet starts a new cell there, quotes or not.

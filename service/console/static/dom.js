@@ -19,7 +19,8 @@ function dress(element, classes, rest) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (name.startsWith("--")) element.style.setProperty(name, value);
-    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
+    else if (value !== false && value != null)
+      element.setAttribute(name, value === true ? "" : value);
   }
   return fill(element, rest);
 }
@@ -30,15 +31,23 @@ export function fill(element, ...children) {
   return element;
 }
 
+const PRESSED_MS = 50;
 const drawn = new WeakMap();
+const wanted = new WeakMap();
 
 /**
  * Fills `element` with `draw(data)`, unless it shows that already: a refresh must not end a
  * selection of text. Focus returns to the control that has the same `data-key`.
  */
 export function redraw(element, data, draw) {
-  const text = JSON.stringify(data);
+  const text = JSON.stringify([data]);
+  wanted.set(element, [data, draw]);
   if (drawn.get(element) === text) return;
+  if (element.matches(":active")) {
+    // A button that is replaced between its press and its release loses the click.
+    setTimeout(() => redraw(element, ...wanted.get(element)), PRESSED_MS);
+    return;
+  }
   drawn.set(element, text);
   const key = element.contains(document.activeElement) && document.activeElement.dataset.key;
   fill(element, draw(data));

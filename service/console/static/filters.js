@@ -2,14 +2,13 @@
 
 import { fill, h } from "./dom.js";
 import { FILTERS, FilterError } from "./query.js";
+import { searchBox, toolbar } from "./widgets.js";
 
 export function filterBar(onChange, ...extras) {
-  const box = (label, placeholder) =>
-    h("input", { type: "search", "aria-label": label, placeholder, spellcheck: "false" });
   const controls = {
-    text: box("Search flows", "Search flows  ( / )"),
-    address: box("Address or subnet", "Address or subnet"),
-    port: box("Port", "Port"),
+    text: searchBox("input.wide", "Search flows"),
+    address: searchBox("input", "Address or subnet"),
+    port: searchBox("input.narrow", "Port"),
     proto: h("select", { "aria-label": "Protocol" }, h("option", { value: "" }, "Any protocol")),
     odd: h("input", { type: "checkbox" }),
   };
@@ -40,10 +39,16 @@ export function filterBar(onChange, ...extras) {
     onChange();
   }
 
-  text.classList.add("wide");
-  port.classList.add("narrow");
-  const form = h("form.toolbar", { role: "search", oninput, onsubmit: (event) => event.preventDefault() });
-  fill(form, text, address, port, proto, h("label.check", odd, "Odd only"), extras, faults);
+  const form = toolbar(
+    oninput,
+    text,
+    address,
+    port,
+    proto,
+    h("label.check", odd, "Odd only"),
+    extras,
+    faults,
+  );
 
   return {
     element: form,

@@ -30,7 +30,9 @@ function flowDetails(flow, explain, signal) {
 
   function showPackets(found) {
     if (!flow.reasons.length) showReasons(found.reasons);
-    const cold = !found.model && note("info", "Reasons and heat need a model that was trained on this network.");
+    const cold =
+      !found.model &&
+      note("info", "Reasons and heat need a model that was trained on this network.");
     fill(
       packets,
       section("Wireshark filter", copyable(found.wireshark_filter, "the Wireshark filter")),
@@ -43,7 +45,10 @@ function flowDetails(flow, explain, signal) {
     try {
       showPackets(await explain(signal));
     } catch (error) {
-      fill(packets, note("bad", error.message, " ", h("button.link", { onclick: load }, "Try again")));
+      fill(
+        packets,
+        note("bad", error.message, " ", h("button.link", { onclick: load }, "Try again")),
+      );
     }
   }
 
@@ -58,17 +63,27 @@ function flowDetails(flow, explain, signal) {
 }
 
 function verdict({ score, scores, anomalous, window }) {
-  const unjudged = window > 0
-    ? "A rank only: the model is not calibrated for later windows."
-    : "A rank only: the starter weights do not know this network.";
-  const meaning = anomalous === null ? unjudged : `Of normal flows, ${odds(10 ** -score)} looks this odd.`;
-  const [word, tone] = { true: ["Odd", "bad"], false: ["Not flagged", "plain"], null: ["No verdict", "info"] }[anomalous];
+  const unjudged =
+    window > 0
+      ? "A rank only: the model is not calibrated for later windows."
+      : "A rank only: the starter weights do not know this network.";
+  const meaning =
+    anomalous === null ? unjudged : `Of normal flows, ${odds(10 ** -score)} looks this odd.`;
+  const [word, tone] = {
+    true: ["Odd", "bad"],
+    false: ["Not flagged", "plain"],
+    null: ["No verdict", "info"],
+  }[anomalous];
   const detectors = Object.entries(scores).map(([name, value]) => [
     h("span", detectorName(name)),
     scoreBar(value, anomalous),
     h("b", { title: value === null && "This detector did not see the flow." }, scoreText(value)),
   ]);
-  const figure = h(".row", h(anomalous ? "strong.odd" : "strong", scoreText(score)), badge(word, tone));
+  const figure = h(
+    ".row",
+    h(anomalous ? "strong.odd" : "strong", scoreText(score)),
+    badge(word, tone),
+  );
   return h(".verdict", h("div", figure, h("p.muted", meaning)), h(".detectors", detectors));
 }
 
@@ -76,6 +91,7 @@ const flowFacts = (flow) =>
   facts([
     ["First packet", `${dateTime(flow.timestamp)}${flow.timestamp.slice(19, 26)} UTC`],
     ["Window", flow.window > 0 && `${flow.window}, a later look at a long flow`],
+    ["Provisional", flow.provisional && "Scored while its first packets were still coming"],
     ["ICMP type and code", flow.icmp_type != null && `${flow.icmp_type}, ${flow.icmp_code}`],
     ["VLAN", flow.vlan?.join(", ")],
     ["Tunnel", flow.tunnel_id],

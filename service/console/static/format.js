@@ -3,7 +3,12 @@
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const rough = new Intl.NumberFormat("en", { maximumSignificantDigits: 2 });
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
-const UNITS = [["d", 86_400], ["h", 3600], ["min", 60], ["s", 1]];
+const UNITS = [
+  ["d", 86_400],
+  ["h", 3600],
+  ["min", 60],
+  ["s", 1],
+];
 const DETECTORS = {
   disenmamba: "DisenMamba",
   freeup: "FreeUp",
@@ -14,6 +19,7 @@ const DETECTORS = {
 };
 // Calibration extrapolates beyond the flows that it saw, so larger odds would be false precision.
 const LARGEST_ODDS = 1e9;
+const PLACE = /^(packet \d+|in a later window)[^,]*, /; // how a reason begins
 
 export const count = (number) => whole.format(number);
 export const compact = (number) => short.format(number);
@@ -49,4 +55,8 @@ export function endpoint(address, port) {
 
 export const source = (flow) => endpoint(flow.src_ip, flow.src_port);
 export const destination = (flow) =>
-  endpoint(flow.dest_ip, flow.dest_port) + (flow.icmp_type == null ? "" : ` type ${flow.icmp_type}`);
+  endpoint(flow.dest_ip, flow.dest_port) +
+  (flow.icmp_type == null ? "" : ` type ${flow.icmp_type}`);
+
+/** Reasons on one line. */
+export const brief = (reasons) => reasons.map((text) => text.replace(PLACE, "")).join(" · ");

@@ -33,7 +33,10 @@ function packetMap(packet, level, readout) {
   function light(name, text) {
     readout.textContent = text;
     for (const cell of dump.querySelectorAll("[data-at]")) {
-      cell.classList.toggle("lit", fields[cell.dataset.at].some(({ field }) => field === name));
+      cell.classList.toggle(
+        "lit",
+        fields[cell.dataset.at].some(({ field }) => field === name),
+      );
     }
   }
 
@@ -52,7 +55,12 @@ function packetMap(packet, level, readout) {
     const part = bytes.slice(start, start + ROW_BYTES);
     const digits = part.map((byte, at) => cell(start + at, hex(byte, 2)));
     const letters = part.map((byte, at) => cell(start + at, letter(byte)));
-    return h(".dump-row", h("span.offset", hex(start, 4)), h(".digits", digits), h(".letters", letters));
+    return h(
+      ".dump-row",
+      h("span.offset", hex(start, 4)),
+      h(".digits", digits),
+      h(".letters", letters),
+    );
   }
 
   function chip(field) {
@@ -63,7 +71,9 @@ function packetMap(packet, level, readout) {
   }
 
   const starts = bytes.map((_, at) => at).filter((at) => at % ROW_BYTES === 0);
-  const warm = starts.filter((at) => at < LEADING_BYTES || heat.slice(at, at + ROW_BYTES).some(Boolean));
+  const warm = starts.filter(
+    (at) => at < LEADING_BYTES || heat.slice(at, at + ROW_BYTES).some(Boolean),
+  );
   const showAll = () => fill(dump, starts.map(row));
   const more = h("button.link", { onclick: showAll }, `Show all ${bytes.length} kept bytes`);
   fill(dump, warm.map(row), warm.length < starts.length && more);
@@ -71,6 +81,11 @@ function packetMap(packet, level, readout) {
   const odd = packet.fields.filter(level);
   const chips = odd.filter((one, at) => odd.findIndex(({ field }) => field === one.field) === at);
   const about = `${packet.from === "client" ? "→" : "←"} from the ${packet.from}, ${count(packet.length)} bytes`;
-  const title = h("header", h("b", `Packet ${packet.packet}`), h("span.muted", about), chips.map(chip));
+  const title = h(
+    "header",
+    h("b", `Packet ${packet.packet}`),
+    h("span.muted", about),
+    chips.length > 0 && h(".chips", chips.map(chip)),
+  );
   return h(".packet", { "data-packet": packet.packet }, title, dump);
 }

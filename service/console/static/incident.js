@@ -3,12 +3,23 @@
 import { api, request } from "./api.js";
 import { download, h, redraw } from "./dom.js";
 import { openFlow } from "./flow.js";
-import { capitalised, count, dateTime, destination, detectorName, duration, plural, source, unixTime } from "./format.js";
+import {
+  brief,
+  capitalised,
+  count,
+  dateTime,
+  destination,
+  detectorName,
+  duration,
+  plural,
+  source,
+  unixTime,
+} from "./format.js";
 import { openPanel, section } from "./panel.js";
-import { poller } from "./poll.js";
+import { poller, shownIn } from "./poll.js";
 import { scoreCell, scoreText } from "./score.js";
 import { askSuppression } from "./suppress.js";
-import { action, badge, facts, note, toast } from "./widgets.js";
+import { action, badge, facts, toast } from "./widgets.js";
 
 export const SEVERITIES = { 1: ["High", "bad"], 2: ["Medium", "warn"], 3: ["Low", "plain"] };
 const VERDICTS = { normal: ["Normal", "good"], confirmed: ["Confirmed", "bad"] };
@@ -17,19 +28,41 @@ const VERDICT_TOASTS = {
   confirmed: "Confirmed: training leaves it out",
   null: "Mark removed",
 };
-const ORIGINS = { tap: "The tap", file: "A capture file", upload: "An upload that was left unfinished" };
+const ORIGINS = {
+  tap: "The tap",
+  file: "A capture file",
+  upload: "An upload that was left unfinished",
+};
 
-const marks = ({ alerted, verdict }) => [alerted && badge("Alerted", "info"), verdict && badge(...VERDICTS[verdict])];
+let chosen = null;
+
+const marks = ({ alerted, verdict }) => [
+  alerted && badge("Alerted", "info"),
+  verdict && badge(...VERDICTS[verdict]),
+];
 
 /** Rows that the arrow keys run through. `onChange` is called when one has been marked. */
 export function incidentList(incidents, onChange) {
   function row(incident) {
-    const { id, severity, signature, summary, flows, last_seen } = incident;
+    const { id, severity, reasons, summary, flows, last_seen } = incident;
+
+    function onclick({ currentTarget }) {
+      chosen = id;
+      for (const other of currentTarget.parentNode.children) other.ariaCurrent = null;
+      currentTarget.ariaCurrent = "true";
+      currentTarget.focus();
+      openIncident(incident, onChange);
+    }
+
     return h(
       "button.incident",
-      { "data-key": id, onclick: (event) => (event.currentTarget.focus(), openIncident(incident, onChange)) },
+      { "data-key": id, "aria-current": id === chosen && "true", onclick },
       badge(...SEVERITIES[severity]),
-      h("span.what", h("b", summary), h("span.muted", signature, " · ", incident.direction)),
+      h(
+        "span.what",
+        h("b", summary),
+        h("span.muted", brief([capitalised(incident.direction), ...reasons])),
+      ),
       h("span.row", marks(incident)),
       h("span.when", h("span", plural(flows, "flow")), h("span.muted", dateTime(last_seen))),
     );
@@ -75,11 +108,7 @@ function openIncident(first, onChange) {
     openFlow(flow, explain, () => openIncident(latest, onChange));
   }
 
-  const updates = poller(
-    (signal) => api(path, { signal }),
-    show,
-    (error) => redraw(fault, error.message, (text) => note("bad", text)),
-  );
+  const updates = poller((signal) => api(path, { signal }), show, shownIn(fault));
   show(first);
   openPanel(`Incident ${first.id}`, (signal) => {
     signal.addEventListener("abort", updates.stop);
@@ -91,7 +120,9 @@ function openIncident(first, onChange) {
 function details(incident, { mark, savePackets, openExample }) {
   const { examples, reasons, verdict, first_seen, last_seen } = incident;
   const toggle = (label, value) =>
-    action("button", label, () => mark(verdict === value ? null : value), { "aria-pressed": String(verdict === value) });
+    action("button", label, () => mark(verdict === value ? null : value), {
+      "aria-pressed": String(verdict === value),
+    });
   const example = (flow) =>
     h(
       "button.example",
@@ -100,27 +131,50 @@ function details(incident, { mark, savePackets, openExample }) {
       h("code", `${source(flow)} → ${destination(flow)}`),
     );
   const noPackets = !examples.some((flow) => flow.has_packets);
-  const scores = Object.entries(incident.scores).map(([name, score]) => `${detectorName(name)} ${scoreText(score)}`);
+  const scores = Object.entries(incident.scores).map(
+    ([name, score]) => `${detectorName(name)} ${scoreText(score)}`,
+  );
   const lasted = unixTime(last_seen) - unixTime(first_seen);
   return [
-    h(".stack", h(".row", badge(...SEVERITIES[incident.severity]), marks(incident)), h("p.lead", incident.summary)),
+    h(
+      ".stack",
+      h(".row", badge(...SEVERITIES[incident.severity]), marks(incident)),
+      h("p.lead", incident.summary),
+    ),
     h(
       ".row",
       toggle("Mark normal", "normal"),
       toggle("Confirm", "confirmed"),
       action("button", "Suppress…", () => askSuppression(incident)),
-      action("button", "Download pcap", savePackets, { disabled: noPackets, title: noPackets && "No packets are kept." }),
+      action("button", "Download pcap", savePackets, {
+        disabled: noPackets,
+        title: noPackets && "No packets are kept.",
+      }),
     ),
-    reasons.length > 0 && section("Why it is odd", h("ol.reasons", reasons.map((text) => h("li", h("span", text))))),
-    examples.length > 0 && section(`Examples: ${count(examples.length)} of ${plural(incident.flows, "flow")}`, h("div", examples.map(example))),
+    reasons.length > 0 &&
+      section(
+        "Why it is odd",
+        h(
+          "ol.reasons",
+          reasons.map((text) => h("li", h("span", text))),
+        ),
+      ),
+    examples.length > 0 &&
+      section(
+        `Examples: ${count(examples.length)} of ${plural(incident.flows, "flow")}`,
+        h("div", examples.map(example)),
+      ),
     section(
       "Incident",
       facts([
-        ["Signature", `${incident.signature} (${incident.signature_id})`],
+        ["Signature", `${incident.signature}, ID ${incident.signature_id}`],
         ["Scores", scores.join(", ")],
         ["Direction", capitalised(incident.direction)],
         ["First seen", `${dateTime(first_seen)} UTC`],
-        ["Last seen", `${dateTime(last_seen)} UTC${lasted > 0 ? `, ${duration(lasted)} later` : ""}`],
+        [
+          "Last seen",
+          `${dateTime(last_seen)} UTC${lasted > 0 ? `, ${duration(lasted)} later` : ""}`,
+        ],
         ["Came from", ORIGINS[incident.origin]],
         ["Model", h("code", incident.model)],
       ]),

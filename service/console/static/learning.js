@@ -7,7 +7,8 @@ import { badge, facts, note } from "./widgets.js";
 const TONES = { learning: "info", training: "info", watching: "good" };
 
 const underWay = ({ state }) => state === "learning" || state === "training";
-const meter = ({ state, progress }) => h("progress", { value: progress, "aria-label": capitalised(state) });
+const meter = ({ state, progress }) =>
+  h("progress", { value: progress, "aria-label": capitalised(state) });
 
 export function stateBadge(learning) {
   const { state, progress, drift } = learning;
@@ -33,17 +34,27 @@ export const troubles = ({ error, refused, drift }) => [
 
 export function learningNotice(learning) {
   const silent = !learning.current && " Until then, flows are only ranked.";
-  return underWay(learning) && note("info", h(".progress", h("p", sentence(learning.summary), silent), meter(learning)));
+  return (
+    underWay(learning) &&
+    note("info", h(".progress", h("p", sentence(learning.summary), silent), meter(learning)))
+  );
 }
 
 export function learningDetails(learning) {
   const { flows, baseline_flows, seconds, drift } = learning;
-  const flagged = drift.flows > 0 && `${count(drift.flagged)} of ${count(drift.flows)} flows, or ${percent(drift.alarm_rate)}`;
+  const flagged =
+    drift.flows > 0 &&
+    `${count(drift.flagged)} of ${count(drift.flows)} flows, or ${percent(drift.alarm_rate)}`;
   return [
     h("p", sentence(learning.summary)),
     underWay(learning) && meter(learning),
     facts([
-      ["Baseline", flows ? `${count(baseline_flows)} flows, drawn from ${count(flows)} in ${duration(seconds)}` : "Empty: only a tap feeds it"],
+      [
+        "Baseline",
+        flows
+          ? `${count(baseline_flows)} flows, drawn from ${count(flows)} in ${duration(seconds)}`
+          : "Empty: only a tap feeds it",
+      ],
       [`Flagged, last ${duration(drift.window_seconds)}`, flagged],
       ["False-alarm rate", flagged && percent(drift.false_alarm_rate)],
       ["Drift", flagged && (drift.drifting ? badge("Drifting", "warn") : badge("None", "good"))],

@@ -21,7 +21,9 @@ const VIEWS = new Map([
   ["#tuning", tuningView],
   ["#model", modelView],
 ]);
-const [main, tabs, tools, outage] = ["main", "tabs", "tools", "outage"].map((id) => document.getElementById(id));
+const [main, tabs, tools, outage] = ["main", "tabs", "tools", "outage"].map((id) =>
+  document.getElementById(id),
+);
 const state = h("a.state", { href: "#model" });
 let current;
 
@@ -74,12 +76,19 @@ function showState(model, error) {
   redraw(state, model, () => (model?.learning ? stateBadge(model.learning) : lacking()));
 }
 
-fill(tabs, [...VIEWS].map(([href, { title }], at) => h("a", { href, "aria-keyshortcuts": at + 1 }, title)));
+fill(
+  tabs,
+  [...VIEWS].map(([href, { title }], at) => h("a", { href, "aria-keyshortcuts": at + 1 }, title)),
+);
 fill(main, loading());
 tools.prepend(state);
 addTools();
 addEventListener("hashchange", showView);
 addEventListener("keydown", onkeydown);
 for (const type of ["dragover", "dragleave", "drop"]) addEventListener(type, ondrag);
-poller((signal) => api("model", { signal }), showState, (error) => showState(null, error)).start();
+poller(
+  (signal) => api("model", { signal }),
+  showState,
+  (error) => showState(null, error),
+).start();
 showView();

@@ -5,8 +5,8 @@ import { ask } from "./dialog.js";
 import { h, redraw } from "./dom.js";
 import { count, dateTime, detectorName, percent } from "./format.js";
 import { learningDetails, stateBadge, troubles } from "./learning.js";
-import { poller } from "./poll.js";
-import { action, card, facts, loading, note, plainTable, toast } from "./widgets.js";
+import { poller, shownIn } from "./poll.js";
+import { action, card, facts, loading, plainTable, toast } from "./widgets.js";
 
 const SOURCES = { learned: "Learned from the tap", given: "Given with --model" };
 const TRIALS = {
@@ -15,12 +15,19 @@ const TRIALS = {
   marked_normal: "Flows marked normal (fewer is better)",
 };
 
-const [notices, progress, offer, inUse, workers] = [h(".stack", loading()), h("div"), h("div"), h("div"), h("div")];
+const [notices, progress, offer, inUse, workers] = [
+  h(".stack", loading()),
+  h("div"),
+  h("div"),
+  h("div"),
+  h("div"),
+];
 
 const updates = poller(
-  (signal) => Promise.all([api("learning", { signal }), api("model", { signal }).catch(() => null)]),
+  (signal) =>
+    Promise.all([api("learning", { signal }), api("model", { signal }).catch(() => null)]),
   show,
-  (error) => redraw(notices, error.message, (text) => note("bad", text)),
+  shownIn(notices),
 );
 
 export const modelView = {
@@ -29,11 +36,12 @@ export const modelView = {
   ...updates,
 };
 
-/** A button that asks first, because each of these changes what raises alerts or loads the gateway. */
+/** A button that asks first: each of these changes what alerts, or loads the gateway. */
 function command(selector, label, path, question, done, disabled = false) {
   const submit = () => api(path, { method: "POST" });
   async function run() {
-    if (!(await ask({ title: `${label}?`, body: h("p", question), confirm: label, submit }))) return;
+    if (!(await ask({ title: `${label}?`, body: h("p", question), confirm: label, submit })))
+      return;
     toast(done);
     updates.refresh();
   }
@@ -50,10 +58,22 @@ function show([learning, model]) {
 }
 
 function learningCard(learning) {
-  const question = "It learns from the baseline, without confirmed incidents and with what was marked normal. The model in use stays until you activate the new one.";
+  const question =
+    "It learns from the baseline, without confirmed incidents and with what was marked normal. The model in use stays until you activate the new one.";
   const idle = learning.state !== "training" && learning.baseline_flows > 0;
-  const train = command("button", "Train a candidate", "model/train", question, "Training has begun", !idle);
-  return card("Learning", h(".row", stateBadge(learning), train), h(".padded.stack", learningDetails(learning)));
+  const train = command(
+    "button",
+    "Train a candidate",
+    "model/train",
+    question,
+    "Training has begun",
+    !idle,
+  );
+  return card(
+    "Learning",
+    h(".row", stateBadge(learning), train),
+    h(".padded.stack", learningDetails(learning)),
+  );
 }
 
 function trainedOn({ flows, from, to }) {
@@ -62,25 +82,62 @@ function trainedOn({ flows, from, to }) {
 }
 
 function candidateCard({ id, trained_on, trial }) {
-  const question = "Every worker switches to it, with no flow lost. The model in use is kept for a rollback.";
-  const activate = command("button.primary", "Activate", "model/activate", question, "The candidate is being activated");
+  const question =
+    "Every worker switches to it, with no flow lost. The model in use is kept for a rollback.";
+  const activate = command(
+    "button.primary",
+    "Activate",
+    "model/activate",
+    question,
+    "The candidate is being activated",
+  );
   const rows = Object.entries(trial ? TRIALS : {})
     .filter(([name]) => trial[name].flows)
-    .map(([name, text]) => [text, ...["flows", "by_current", "by_candidate"].map((key) => count(trial[name][key]))]);
+    .map(([name, text]) => [
+      text,
+      ...["flows", "by_current", "by_candidate"].map((key) => count(trial[name][key])),
+    ]);
   return card(
     "Candidate",
     activate,
-    h(".padded", facts([["ID", h("code", id)], ["Trained on", trainedOn(trained_on)]])),
-    rows.length > 0 && plainTable([`Flagged at ${percent(trial.false_alarm_rate)}`, "Flows", "By the model in use", "By the candidate"], rows),
+    h(
+      ".padded",
+      facts([
+        ["ID", h("code", id)],
+        ["Trained on", trainedOn(trained_on)],
+      ]),
+    ),
+    rows.length > 0 &&
+      plainTable(
+        [
+          `Flagged at ${percent(trial.false_alarm_rate)}`,
+          "Flows",
+          "By the model in use",
+          "By the candidate",
+        ],
+        rows,
+      ),
   );
 }
 
 function modelCard(model, { current, previous }) {
   const question = `Every worker goes back to model ${previous?.id}.`;
-  const rollBack = command("button", "Roll back", "model/rollback", question, "Going back to the previous model", !previous);
+  const rollBack = command(
+    "button",
+    "Roll back",
+    "model/rollback",
+    question,
+    "Going back to the previous model",
+    !previous,
+  );
   const details = facts([
     ["ID", h("code", model.id)],
-    ["Source", model.calibrated ? SOURCES[current?.source] : "The starter weights, which rank flows but give no verdicts"],
+    [
+      "Source",
+      model.calibrated
+        ? SOURCES[current?.source]
+        : "The starter weights, which rank flows but give no verdicts",
+    ],
     ["Trained on", model.calibrated && trainedOn(model.trained_on)],
     ["Detectors", model.detectors.map(detectorName).join(", ")],
     ["Preset", `${model.preset}, which reads ${count(model.snap_bytes)} bytes of each packet`],
@@ -90,6 +147,15 @@ function modelCard(model, { current, previous }) {
 }
 
 function workersCard(list) {
-  const rows = list.map(({ name, device, model, flows_per_second }) => [name, device, h("code", model), count(flows_per_second)]);
-  return card("Workers", null, plainTable(["Worker", "Device", "Model", "Capacity, flows a second"], rows));
+  const rows = list.map(({ name, device, model, flows_per_second }) => [
+    name,
+    device,
+    h("code", model),
+    count(flows_per_second),
+  ]);
+  return card(
+    "Workers",
+    null,
+    plainTable(["Worker", "Device", "Model", "Capacity, flows a second"], rows),
+  );
 }

@@ -1,5 +1,8 @@
 // Keeping a view up to date while someone can see it.
 
+import { redraw } from "./dom.js";
+import { note } from "./widgets.js";
+
 const INTERVAL_MS = 2000;
 
 /** Calls `load(signal)` again and again, one at a time, and hands on its result or its error. */
@@ -28,3 +31,7 @@ export function poller(load, show, fail) {
   document.addEventListener("visibilitychange", () => running && !document.hidden && refresh());
   return { start: refresh, stop, refresh: () => running && refresh() };
 }
+
+/** A `fail` that shows the error in `element`. */
+export const shownIn = (element) => (error) =>
+  redraw(element, error.message, (text) => note("bad", text));

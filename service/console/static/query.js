@@ -4,6 +4,7 @@ import { addressKey, subnetKeys } from "./address.js";
 import { destination, source } from "./format.js";
 
 const LAST_PORT = 65_535;
+const BEHIND_ALL_JUDGED = 1e9; // a score that is not calibrated cannot be compared with theirs
 
 export class FilterError extends Error {}
 
@@ -24,11 +25,14 @@ function portRange(text) {
 
 /** A test of whether a value lies in any of the ranges that `text` lists. */
 function inRanges(text, parse, kind) {
-  const ranges = text.split(/[\s,]+/).filter(Boolean).map((word) => {
-    const range = parse(word);
-    if (!range) throw new FilterError(`"${word}" is not ${kind}.`);
-    return range;
-  });
+  const ranges = text
+    .split(/[\s,]+/)
+    .filter(Boolean)
+    .map((word) => {
+      const range = parse(word);
+      if (!range) throw new FilterError(`"${word}" is not ${kind}.`);
+      return range;
+    });
   return (value) => ranges.some(([low, high]) => low <= value && value <= high);
 }
 
@@ -52,7 +56,7 @@ export const FILTERS = {
 };
 
 const SORT_KEYS = {
-  score: (flow) => flow.score,
+  score: (flow) => flow.score - (flow.anomalous === null ? BEHIND_ALL_JUDGED : 0),
   time: (flow) => flow.timestamp,
   proto: (flow) => flow.proto,
   source: (flow) => sourceKey(flow) + portKey(flow.src_port),

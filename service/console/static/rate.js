@@ -5,7 +5,7 @@ import { capture } from "./capture.js";
 import { barChart } from "./chart.js";
 import { fill, h, redraw } from "./dom.js";
 import { compact, count, detectorName, odds, percent, plural, sum } from "./format.js";
-import { poller } from "./poll.js";
+import { poller, shownIn } from "./poll.js";
 import { action, card, loading, note, stat, toast } from "./widgets.js";
 
 let recent;
@@ -14,11 +14,24 @@ let stops = []; // { false_alarm_rate, flows }, lowest rate first
 let moved = false;
 
 const slider = h("input", { type: "range", min: 0, "aria-label": "False-alarm rate", oninput });
-const apply = action("button.primary", "Apply", () => change("PUT", { false_alarm_rate: chosenRate() }));
+const apply = action("button.primary", "Apply", () =>
+  change("PUT", { false_alarm_rate: chosenRate() }),
+);
 const reset = action("button", "Back to the settings", () => change("DELETE"));
-const [messages, figures, chart, current] = [h(".stack", loading()), h(".stats"), h("div"), h("span.muted.grow")];
-const ends = h(".row.spread.muted", h("small", "Fewer alarms"), h("small", "Misses less"));
-const controls = h(".stack", { hidden: true }, figures, h(".ladder", chart, slider, ends), h(".row", current, reset, apply));
+const [messages, figures, chart, current] = [
+  h(".stack", loading()),
+  h(".stats"),
+  h("div"),
+  h("span.muted.title"),
+];
+const ends = h(".row.spread.muted", h("small", "Fewer alarms"), h("small", "Fewer misses"));
+const controls = h(
+  ".stack",
+  { hidden: true },
+  figures,
+  h(".ladder", chart, slider, ends),
+  h(".row", current, reset, apply),
+);
 
 const updates = poller(
   (signal) => Promise.all([api("recent", { signal }), api("thresholds", { signal })]),
@@ -26,17 +39,22 @@ const updates = poller(
     [recent, inUse] = data;
     stops = recent.would_flag.toReversed();
     slider.max = stops.length - 1;
-    const away = stops.map((stop) => Math.abs(Math.log(stop.false_alarm_rate / inUse.false_alarm_rate)));
+    const away = stops.map((stop) =>
+      Math.abs(Math.log(stop.false_alarm_rate / inUse.false_alarm_rate)),
+    );
     if (!moved) slider.value = away.indexOf(Math.min(...away));
     draw();
   },
   (error) => {
     controls.hidden = true;
-    redraw(messages, error.message, (text) => note("bad", text));
+    shownIn(messages)(error);
   },
 );
 
-export const rateCard = { element: card("False-alarm rate", null, h(".padded", messages, controls)), ...updates };
+export const rateCard = {
+  element: card("False-alarm rate", null, h(".padded", messages, controls)),
+  ...updates,
+};
 
 const chosenRate = () => stops[slider.value].false_alarm_rate;
 
@@ -74,29 +92,58 @@ function draw() {
   const loaded = capture && countCapture(capture);
   const would = (label, { judged, flagged }, none) =>
     judged
-      ? stat(label, plural(flagged[at], "flow"), `of ${count(judged)}, or ${percent(flagged[at] / judged)}`)
+      ? stat(
+          label,
+          plural(flagged[at], "flow"),
+          `of ${count(judged)}, or ${percent(flagged[at] / judged)}`,
+        )
       : stat(label, "–", none);
-  const unjudged = "No verdicts: the model is not calibrated";
+  const unjudged = "No flow has had a verdict";
   fill(
     figures,
     stat("Rate", percent(rate), `Flags ${odds(rate)} normal flows`),
-    would("Would flag, in the last hour", live, sum(recent.series.flows) ? unjudged : "No recent flows"),
-    would("Would flag, in the capture", loaded ?? {}, capture?.flows.length ? unjudged : "No capture is loaded"),
+    would(
+      "Would flag, in the last hour",
+      live,
+      sum(recent.series.flows) ? unjudged : "No recent flows",
+    ),
+    would(
+      "Would flag, in the capture",
+      loaded ?? {},
+      capture?.flows.length ? unjudged : "No capture is loaded",
+    ),
   );
-  const [source, counts] = live.judged || !loaded?.judged ? ["the last hour", live] : ["the capture", loaded];
-  redraw(chart, [source, counts.flagged, at], () => ladder(source, counts.flagged, at));
+  const [source, counts] =
+    live.judged || !loaded?.judged ? ["the last hour", live] : ["the capture", loaded];
+  redraw(
+    chart,
+    [source, counts.flagged, counts.judged > 0, at],
+    () => counts.judged > 0 && ladder(source, counts.flagged, at),
+  );
 
-  const raw = Object.entries(inUse.thresholds).map(([name, value]) => `${detectorName(name) ?? name} ${value}`);
-  redraw(messages, raw, () => raw.length > 0 && note("warn", `Raw thresholds are in use: ${raw.join(", ")}. Applying a rate clears them.`));
-  fill(current, raw.length ? "No rate is in use." : `In use: ${percent(inUse.false_alarm_rate)}. A change holds for every worker, from now on.`);
+  const raw = Object.entries(inUse.thresholds).map(
+    ([name, value]) => `${detectorName(name) ?? name} ${value}`,
+  );
+  redraw(
+    messages,
+    raw,
+    () =>
+      raw.length > 0 &&
+      note("warn", `Raw thresholds are in use: ${raw.join(", ")}. Applying a rate clears them.`),
+  );
+  fill(
+    current,
+    raw.length
+      ? "No rate is in use."
+      : `In use: ${percent(inUse.false_alarm_rate)}. A change holds for every worker, from now on.`,
+  );
   slider.ariaValueText = percent(rate);
   apply.disabled = rate === inUse.false_alarm_rate && !raw.length;
   controls.hidden = false;
 }
 
 function ladder(source, flagged, chosen) {
-  // Counts span many powers of ten. An even number of them gives the middle a round label.
-  const powers = 2 * Math.max(1, Math.ceil(Math.log10(Math.max(1, ...flagged)) / 2));
+  const powers = Math.ceil(Math.log10(Math.max(10, ...flagged)));
   return barChart({
     title: `Flows of ${source} that each rate would flag`,
     bars: stops.map(({ false_alarm_rate }, at) => ({
@@ -104,9 +151,13 @@ function ladder(source, flagged, chosen) {
       tone: at === chosen ? "odd" : "plain",
       text: `${percent(false_alarm_rate)}: ${plural(flagged[at], "flow")}`,
     })),
-    scale: [10 ** powers, 10 ** (powers / 2), 1].map(compact),
+    scale: Array.from({ length: powers + 1 }, (_, step) => compact(10 ** (powers - step))),
     ticks: stops
-      .map(({ false_alarm_rate: rate }, at) => ({ rate, at: (at + 0.5) / stops.length, text: percent(rate) }))
+      .map(({ false_alarm_rate: rate }, at) => ({
+        rate,
+        at: (at + 0.5) / stops.length,
+        text: percent(rate),
+      }))
       .filter(({ rate }) => rate.toExponential().startsWith("1e")),
   });
 }

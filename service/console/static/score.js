@@ -2,12 +2,13 @@
 
 import { h } from "./dom.js";
 
-const FULL_BAR = 8;
+// Scores have no upper end, so a bar only nears its full length.
+const HALF_BAR = 4;
 
 export const scoreText = (score) => (score == null ? "–" : score.toFixed(score < 100 ? 1 : 0));
 
 export const scoreBar = (score, odd) =>
-  h(odd ? "span.bar.odd" : "span.bar", { "--share": Math.min(1, (score ?? 0) / FULL_BAR) });
+  h(odd ? "span.bar.odd" : "span.bar", { "--share": score / (score + HALF_BAR) });
 
 export const scoreCell = ({ score, anomalous }) =>
   h(

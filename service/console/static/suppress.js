@@ -6,12 +6,21 @@ import { h } from "./dom.js";
 import { DETECTOR_OPTIONS } from "./format.js";
 import { field, select, toast } from "./widgets.js";
 
-const EXPIRIES = [["1h", "In an hour"], ["24h", "In a day"], ["7d", "In a week"], ["30d", "In 30 days"], ["", "Never"]];
+const EXPIRIES = [
+  ["1h", "In an hour"],
+  ["24h", "In a day"],
+  ["7d", "In a week"],
+  ["30d", "In 30 days"],
+  ["", "Never"],
+];
 
 /** Starts from what the flows of `incident` have in common. Resolves to whether a rule was added. */
 export function askSuppression(incident = {}) {
   const box = (name, label, placeholder = "Any") =>
-    field(label, h("input", { name, value: incident[name], placeholder, maxlength: 500, spellcheck: "false" }));
+    field(
+      label,
+      h("input", { name, value: incident[name], placeholder, maxlength: 500, spellcheck: "false" }),
+    );
   const expires = select({ name: "expires" }, EXPIRIES);
   expires.value = "7d";
   const fields = h(
@@ -24,8 +33,13 @@ export function askSuppression(incident = {}) {
     field("Expires", expires),
   );
   return ask({
-    title: incident.id == null ? "Add a suppression" : `Suppress flows like incident ${incident.id}`,
-    body: [h("p.muted", "Flows that match every filled field raise no more incidents."), fields, box("comment", "Comment", "Why this is expected")],
+    title:
+      incident.id == null ? "Add a suppression" : `Suppress flows like incident ${incident.id}`,
+    body: [
+      h("p.muted", "Flows that match every filled field raise no more incidents."),
+      fields,
+      box("comment", "Comment", "Why this is expected"),
+    ],
     confirm: "Suppress",
     async submit(values) {
       const given = Object.entries(values).filter(([, value]) => value.trim());

@@ -3,7 +3,7 @@
 import { api } from "./api.js";
 import { h, redraw } from "./dom.js";
 import { count, dateTime, detectorName } from "./format.js";
-import { poller } from "./poll.js";
+import { poller, shownIn } from "./poll.js";
 import { askSuppression } from "./suppress.js";
 import { action, card, empty, loading, note, plainTable, toast } from "./widgets.js";
 
@@ -11,19 +11,27 @@ const body = h("div", loading());
 const updates = poller(
   (signal) => api("suppressions", { signal }),
   (data) => redraw(body, data, draw),
-  (error) => redraw(body, error.message, (text) => note("bad", text)),
+  shownIn(body),
 );
 
-const add = action("button", "Add a rule", async () => (await askSuppression()) && updates.refresh());
+const add = action(
+  "button",
+  "Add a rule",
+  async () => (await askSuppression()) && updates.refresh(),
+);
 export const suppressionsCard = { element: card("Suppressions", add, body), ...updates };
 
 function draw({ suppressions, file_error }) {
   const titles = ["Matches", "Comment", "Expires (UTC)", "Held back", ""];
   return [
-    file_error && note("bad", `The last edit of the suppressions file is not in effect: ${file_error}`),
+    file_error &&
+      note("bad", `The last edit of the suppressions file is not in effect: ${file_error}`),
     suppressions.length
       ? plainTable(titles, suppressions.map(cells))
-      : empty("No suppressions", "Suppress an incident, or add a rule, to silence traffic that you expect."),
+      : empty(
+          "No suppressions",
+          "Suppress an incident, or add a rule, to silence traffic that you expect.",
+        ),
   ];
 }
 
@@ -44,10 +52,15 @@ function cells(rule) {
   }
 
   return [
-    h(".row", parts.map(([word, value]) => h("span", h("span.muted", word, " "), h("code", value)))),
+    h(
+      ".row",
+      parts.map(([word, value]) => h("span", h("span.muted", word, " "), h("code", value))),
+    ),
     rule.comment,
     rule.expires ? dateTime(rule.expires) : "Never",
     count(rule.suppressed),
-    rule.source === "api" ? action("button", "Delete", remove, { "data-key": rule.id }) : h("span.muted", "In the file"),
+    rule.source === "api"
+      ? action("button", "Delete", remove, { "data-key": rule.id })
+      : h("span.muted", "In the file"),
   ];
 }

@@ -1,7 +1,7 @@
 // A table of flows that makes elements only for the rows in view.
 
 import { fill, h } from "./dom.js";
-import { dateTime, destination, source } from "./format.js";
+import { brief, dateTime, destination, source } from "./format.js";
 import { scoreCell } from "./score.js";
 
 const ROW_PIXELS = 34;
@@ -9,18 +9,20 @@ const SPARE_ROWS = 6;
 // Browsers limit an element's height. Past this, a pixel of scrolling moves the rows further.
 const TALLEST_PIXELS = 8_000_000;
 
+const whole = (text) => h("span", { title: text }, text);
+
 function why(flow) {
-  const text = flow.reasons.map((reason) => reason.text.replace(/^packet \d+, /, "")).join(" · ");
   const later = flow.window > 0 && h("span.tag", `window ${flow.window}`);
-  return h("span", { title: text }, later, text);
+  const early = flow.provisional && h("span.tag", "provisional");
+  return [later, early, whole(brief(flow.reasons.map((reason) => reason.text)))];
 }
 
 const COLUMNS = {
   score: ["Score", scoreCell],
   time: ["Time (UTC)", (flow) => dateTime(flow.timestamp)],
   proto: ["Protocol", (flow) => flow.proto],
-  source: ["Source", source],
-  destination: ["Destination", destination],
+  source: ["Source", (flow) => whole(source(flow))],
+  destination: ["Destination", (flow) => whole(destination(flow))],
   why: ["Why it is odd", why],
 };
 
@@ -42,7 +44,13 @@ export function flowTable({ id, label, onOpen, onSort }) {
   const space = h(".flow-space", body);
   const nothing = h("div");
   const attributes = { role: "grid", tabindex: 0, "aria-label": label, "--row": `${ROW_PIXELS}px` };
-  const element = h(".flow-table", { ...attributes, onscroll: draw, onkeydown }, head, space, nothing);
+  const element = h(
+    ".flow-table",
+    { ...attributes, onscroll: draw, onkeydown },
+    head,
+    space,
+    nothing,
+  );
   new ResizeObserver(draw).observe(element);
 
   const viewPixels = () => element.clientHeight - head.offsetHeight;
@@ -57,8 +65,10 @@ export function flowTable({ id, label, onOpen, onSort }) {
     const cells = Object.entries(COLUMNS).map(([name, [, show]]) =>
       h(`.${name}`, { role: "gridcell" }, show(flow)),
     );
-    const attributes = { role: "row", id: `${id}-${index}` };
-    return h(".flow-row", { ...attributes, "aria-rowindex": index + 2, onclick: () => open(flow) }, cells);
+    const attributes = { role: "row", id: `${id}-${index}`, "aria-rowindex": index + 2 };
+    // While flows arrive, a row may be replaced before a click is complete.
+    const onmousedown = (event) => event.button === 0 && open(flow);
+    return h(".flow-row", { ...attributes, onmousedown }, cells);
   }
 
   function draw() {
@@ -76,18 +86,14 @@ export function flowTable({ id, label, onOpen, onSort }) {
     }
     body.style.translate = `0 ${element.scrollTop - top + first * ROW_PIXELS}px`;
     const made = [...rows.values()];
-    // Moving a row between the press and the release of a button would swallow the click.
     const shown = body.children;
     if (made.length !== shown.length || made[0] !== shown[0]) fill(body, made);
   }
 
   function open(flow) {
-    onOpen(flow);
-    choose(flow);
-  }
-
-  function choose(flow) {
+    element.focus({ preventScroll: true });
     chosen = flow;
+    onOpen(flow);
     draw();
   }
 

@@ -15,7 +15,9 @@ export const tapWarnings = (taps) =>
 function cells(tap) {
   const dropped = Object.entries(tap.packets_dropped).filter(([, packets]) => packets);
   const reasons = dropped.map(([reason, packets]) => `${reason} ${count(packets)}`).join(", ");
-  const state = Object.keys(tap.warnings).length ? badge("Up, with warnings", "warn") : badge("Up", "good");
+  const state = Object.keys(tap.warnings).length
+    ? badge("Up, with warnings", "warn")
+    : badge("Up", "good");
   return [
     h("b", tap.name),
     tap.host,
@@ -27,6 +29,15 @@ function cells(tap) {
 }
 
 export function tapsTable(taps) {
-  if (!taps.length) return empty("No tap is running", "Start one with ", h("code", "oddflow serve --interface eth1"), ".");
-  return plainTable(["Tap", "Host", "State", "Packets", "Packets dropped", "Flows shed"], taps.map(cells));
+  if (!taps.length)
+    return empty(
+      "No tap is running",
+      "Start one with ",
+      h("code", "oddflow serve --interface eth1"),
+      ".",
+    );
+  return plainTable(
+    ["Tap", "Host", "State", "Packets", "Packets dropped", "Flows shed"],
+    taps.map(cells),
+  );
 }

@@ -8,7 +8,11 @@ const cards = [rateCard, suppressionsCard];
 
 export const tuningView = {
   title: "Tuning",
-  element: h(".view.column", h("h1", "Tuning"), cards.map((card) => card.element)),
+  element: h(
+    ".view.column",
+    h("h1", "Tuning"),
+    cards.map((card) => card.element),
+  ),
   start: () => cards.forEach((card) => card.start()),
   stop: () => cards.forEach((card) => card.stop()),
 };

@@ -4,7 +4,8 @@ import { api } from "./api.js";
 
 const SMALLEST_SLICE = 128 << 10;
 const LARGEST_SLICE = 16 << 20;
-const SLICE_MS = 700; // slices grow or shrink to take about this long
+const SLICE_MS = 1000; // slices grow or shrink to take about this long
+const MOST_PARTS = 256; // the gateway's limit
 const PATIENCE_MS = 30_000;
 const RETRY_MS = 1000;
 const PASSING_FAULTS = [0, 429, 502, 503, 504];
@@ -51,12 +52,16 @@ export async function* scoreFiles(files, signal, onWait) {
   }
 }
 
-/** The gateway keeps nothing, so it gets the files again, as far as the slice that ended the flow. */
+/** The gateway keeps nothing, so it gets the files again, up to the slice that gave the flow. */
 export async function explainUpload(files, flow, signal) {
   const { file, end } = flow.reach;
+  const parts = await Promise.all(
+    files.slice(0, file + 1).map((one, at) => read(one, 0, at < file ? one.size : end)),
+  );
   const body = new FormData();
-  for (const whole of files.slice(0, file)) body.append("file", await readable(whole), "capture");
-  body.append("file", (await readable(files[file])).slice(0, end), "capture");
+  // Files may also follow each other in one part, but then one that is cut off spoils the next.
+  const together = Math.ceil(parts.length / MOST_PARTS);
+  while (parts.length) body.append("file", new Blob(parts.splice(0, together)), "capture");
   const query = { flow_id: flow.flow_id, window: flow.window };
   return api("explain", { method: "POST", query, body, signal });
 }
@@ -64,16 +69,14 @@ export async function explainUpload(files, flow, signal) {
 const inFile = (file, message) => new Error(`${file.name}: ${message}`);
 
 /** To fetch, a file that cannot be read looks the same as a gateway that is away. */
-async function readable(file) {
+async function read(file, start, length) {
   try {
     await file.slice(0, 1).arrayBuffer();
   } catch {
     throw inFile(file, "It cannot be read. It is a folder, or has changed since it was chosen.");
   }
-  return file;
+  return file.slice(start, start + length);
 }
-
-const read = async (file, start, length) => (await readable(file)).slice(start, start + length);
 
 /** A chunk may be sent again: the gateway goes on where it stopped. */
 async function post(body, query, signal, onWait) {

@@ -15,11 +15,16 @@ export const icon = (name) =>
   svg("svg.icon", { viewBox: "0 0 24 24", "aria-hidden": "true" }, svg("path", { d: ICONS[name] }));
 
 export const iconButton = (name, label, onclick) =>
-  h("button.quiet.square", { type: "button", "aria-label": label, title: label, onclick }, icon(name));
+  h(
+    "button.quiet.square",
+    { type: "button", "aria-label": label, title: label, onclick },
+    icon(name),
+  );
 
 /** `tone` is "good", "warn", "bad", "info" or "plain". */
 export const badge = (text, tone = "plain") => h(`span.badge.${tone}`, text);
-export const note = (tone, ...text) => h(`.note.${tone}`, { role: tone === "bad" && "alert" }, text);
+export const note = (tone, ...text) =>
+  h(`.note.${tone}`, { role: tone === "bad" && "alert" }, text);
 export const empty = (title, ...text) => h(".empty", h("strong", title), h("p", text));
 export const loading = (text = "Loading") => h(".loading", { role: "status" }, text);
 export const field = (label, control, hint) =>
@@ -33,14 +38,37 @@ export const stat = (label, value, detail) =>
 
 /** Names and values, leaving out the rows that have no value. */
 export const facts = (rows) =>
-  h("dl.facts", rows.filter((row) => row[1] || row[1] === 0).map(([k, v]) => [h("dt", k), h("dd", v)]));
+  h(
+    "dl.facts",
+    rows.filter((row) => row[1] || row[1] === 0).map(([k, v]) => [h("dt", k), h("dd", v)]),
+  );
 
 /** `options` are [value, text] pairs. */
 export const select = (attributes, options) =>
-  h("select", attributes, options.map(([value, text]) => h("option", { value }, text)));
+  h(
+    "select",
+    attributes,
+    options.map(([value, text]) => h("option", { value }, text)),
+  );
+
+export const searchBox = (selector, label, attributes) =>
+  h(selector, {
+    type: "search",
+    "aria-label": label,
+    placeholder: label,
+    spellcheck: "false",
+    ...attributes,
+  });
+
+export const toolbar = (oninput, ...controls) =>
+  h(
+    "form.toolbar",
+    { role: "search", oninput, onsubmit: (event) => event.preventDefault() },
+    controls,
+  );
 
 /** Does `work`, and tells the user if it fails. Meanwhile the control ignores more clicks. */
-export async function attempt(control, work) {
+async function attempt(control, work) {
   if (control.ariaBusy) return;
   control.ariaBusy = "true";
   try {
@@ -75,12 +103,9 @@ export function copyable(text, label) {
   return h(".copyable", code, action("button", "Copy", copy, { "aria-label": `Copy ${label}` }));
 }
 
-export const plainTable = (titles, rows) =>
-  h(
-    ".sideways",
-    h(
-      "table",
-      h("thead", h("tr", titles.map((title) => h("th", title)))),
-      h("tbody", rows.map((cells) => h("tr", cells.map((cell) => h("td", cell))))),
-    ),
-  );
+export function plainTable(titles, rows) {
+  const cellsOf = (tag, contents) => contents.map((content) => h(tag, content));
+  const head = h("tr", cellsOf("th", titles));
+  const body = rows.map((cells) => h("tr", cellsOf("td", cells)));
+  return h(".sideways", h("table", h("thead", head), h("tbody", body)));
+}
