@@ -134,7 +134,7 @@ def main() -> None:
         threadpool_limits(1)
     model = load(args.model, args.device)
     reader = CaptureReader([args.capture], TrafficOptions(snap_bytes=model.card.snap_bytes))
-    heads = Sample.draw(reader, 50_000).heads
+    heads = Sample.draw(reader, 50_000).flows
     rows = [default_rows(model, heads), neighbour_rows(heads), paper_rows(args.device)]
     print_table(chain(*rows), args.device)
 

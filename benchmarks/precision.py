@@ -16,7 +16,10 @@ from oddflow.traffic.options import TrafficOptions
 
 def main(folder: str, normal: str, *anomalous: str) -> None:
     model = load(folder, "cuda")
-    networks, options = model.contents.networks, TrafficOptions(snap_bytes=model.card.snap_bytes)
+    networks, options = (
+        model.contents.networks,
+        TrafficOptions(snap_bytes=model.card.snap_bytes, windows=False),
+    )
     parts = [Heads.concat(list(CaptureReader(paths, options))) for paths in ([normal], anomalous)]
     labels = np.repeat([0, 1], [len(part) for part in parts])
     tokens = networks.preset.encode(Heads.concat(parts))

@@ -67,9 +67,7 @@ class Model:
         columns = {"score": score, **dict(zip(DETECTORS, scores.T, strict=True))}
         above = [columns[name] > cutoff for name, cutoff in thresholds.cutoffs().items()]
         anomalous = np.any(above, axis=0).astype(np.int8)
-        if self.contents.calibration.windows is None:
-            anomalous[heads.flows["window"] > 0] = UNJUDGED
-        rows = np.flatnonzero(anomalous == 1)
+        rows = np.flatnonzero(anomalous)
         reasons = dict(zip(rows.tolist(), self.explainer.reasons(heads.take(rows)), strict=True))
         return Results(heads.flows, score, scores, anomalous, reasons)
 
@@ -77,7 +75,9 @@ class Model:
         calibration = self.contents.calibration
         score, scores = calibration(raw)
         later, early = heads.flows["window"] > 0, heads.flows["stage"] == PROVISIONAL
-        if calibration.windows and later.any():
+        if calibration.windows is None:  # with no normal windows to go by, none is rare
+            score[later], scores[later] = 0, 0 * scores[later]
+        elif later.any():
             score[later], scores[later] = calibration.windows(raw[later])
         if calibration.provisional and self._beginnings and early.any():
             score[early], scores[early] = self._beginnings.rescore(

@@ -61,8 +61,10 @@ def sampled_share(bus: Bus, origin: Origin) -> float:
 
 def rows_with_packets(results: Results, share: float) -> NDArray[np.intp]:
     """Every anomalous flow, and a fair sample of the rest."""
-    if len(results) <= ALWAYS_WITH_PACKETS:
-        return np.arange(len(results))
-    drawn = lots(results.flows)
-    bar = max(share, np.partition(drawn, ALWAYS_WITH_PACKETS)[ALWAYS_WITH_PACKETS])
-    return np.flatnonzero((drawn < bar) | (results.anomalous == 1))
+    drawn, later = lots(results.flows), results.flows["window"] > 0
+    bars = np.ones(len(results))
+    for kind in (later, ~later):  # apart, or the few windows would be lost among the heads
+        if kind.sum() > ALWAYS_WITH_PACKETS:
+            lowest_left_out = np.partition(drawn[kind], ALWAYS_WITH_PACKETS)[ALWAYS_WITH_PACKETS]
+            bars[kind] = max(share, lowest_left_out)
+    return np.flatnonzero((drawn < bars) | (results.anomalous == 1))

@@ -24,9 +24,8 @@ class Tally:
 
     def add(self, results: Results, model: str) -> None:
         self.model = model
+        self.calibrated = bool((results.anomalous != UNJUDGED).any())
         final = is_flow(results.flows)
-        if final.any():  # a calibrated model may still leave other heads unjudged
-            self.calibrated = bool((results.anomalous[final] != UNJUDGED).any())
         odd, ids = results.anomalous == 1, results.flows["flow_id"]
         self.anomalous += int((odd & final).sum())
         self._odd_ids.update(dict.fromkeys(ids[odd & final].tolist()))

@@ -53,7 +53,7 @@ def explain(
     head = find_flow(reader, flow, window)
     record = explanation(loaded, head, Thresholds(false_alarm_rate or DEFAULT_FALSE_ALARM_RATE))
     notes = [] if loaded.explainer else [NO_EXPLAINER]
-    if loaded.explainer and record["anomalous"] is None:
+    if window and loaded.contents.calibration.windows is None:
         notes.append(NO_WINDOWS)
     try:
         for packet, layers in zip(record["head"], dissect(head), strict=False):

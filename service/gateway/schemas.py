@@ -27,7 +27,7 @@ class Flow(BaseModel, extra="allow"):
     icmp_code: int | None = None
     flow_id: int
     community_id: str
-    window: int = Field(description="0 for a flow's head.")
+    window: int = Field(description="0 for a flow's head, then one more for each later look.")
     score: float = Field(description="One normal flow in 10 to this power looks as odd.")
     anomalous: bool | None = Field(description="Null if the model is not calibrated.")
     scores: dict[str, float | None] = Field(description="Null for a detector that was skipped.")
@@ -39,9 +39,10 @@ class Summary(BaseModel, extra="allow"):
 
     packets: int
     flows: int
+    windows: int = Field(description="Later looks at long flows. Each has a record too.")
     skipped: dict[str, int] = Field(description="Packets that joined no flow, by reason.")
     notes: list[str]
-    anomalous: int | None = Field(description="Null if the model is not calibrated.")
+    anomalous: int | None = Field(description="Flows. Null if the model is not calibrated.")
     model: str = Field(description="The model's ID.")
 
 

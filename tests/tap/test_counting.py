@@ -3,7 +3,7 @@
 import numpy as np
 from prometheus_client import generate_latest
 
-from oddflow.models.results import UNJUDGED, Thresholds
+from oddflow.models.results import Thresholds
 from oddflow.service.bus import Queue
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.metrics import Metrics
@@ -33,7 +33,7 @@ BATCHES = [
     judged((1, 0, PROVISIONAL, 1), (2, 0, PROVISIONAL, 1), (3, 0, FINAL, 0)),
     judged((1, 0, REVISED, 1), (2, 0, REVISED, 0), (1, 1, FINAL, 1), (3, 1, FINAL, 1)),
     judged((3, 2, FINAL, 1), (2, 1, PROVISIONAL, 1)),
-    judged((2, 1, REVISED, UNJUDGED)),
+    judged((2, 1, REVISED, 0)),
 ]
 
 

@@ -184,7 +184,7 @@ def test_habits_come_from_every_flow_and_not_from_the_sample():
     np.testing.assert_equal(few, everything)
 
 
-def test_a_folder_with_neither_calibration_scores_windows_without_a_verdict(
+def test_a_folder_with_neither_calibration_finds_no_window_odd(
     model, another_day, tmp_path
 ):
     plain = replace(model.contents.calibration, windows=None, provisional=None)
@@ -192,8 +192,9 @@ def test_a_folder_with_neither_calibration_scores_windows_without_a_verdict(
     folder.write(tmp_path, replace(model.contents, calibration=plain, neighbours=neighbours))
     some = another_day.slice(0, 200)
     results = load(tmp_path, "cpu").judge(some, DEFAULT)
-    assert (results.anomalous == UNJUDGED).tolist() == (some.flows["window"] > 0).tolist()
-    assert np.isfinite(results.score).all()
+    later = some.flows["window"] > 0
+    assert later.any() and results.score[~later].any()
+    assert not any(each[later].any() for each in (results.score, results.scores, results.anomalous))
 
 
 def test_the_paper_preset_judges_windows_and_provisional_heads(another_day, tmp_path):
