@@ -15,6 +15,7 @@ from oddflow.traffic.heads import Heads
 # Packets are ten times the size of results, so of a large batch only so many normal flows bring
 # theirs, unless the baseline asks for more.
 ALWAYS_WITH_PACKETS = 256
+HIGHEST_WITH_PACKETS = 8  # for the console, which shows them before any flow can be anomalous
 _SHARE_SETTING = "sampled_share"
 
 
@@ -60,11 +61,12 @@ def sampled_share(bus: Bus, origin: Origin) -> float:
 
 
 def rows_with_packets(results: Results, share: float) -> NDArray[np.intp]:
-    """Every anomalous flow, and a fair sample of the rest."""
+    """Every anomalous flow, the highest scores, and a fair sample of the rest."""
     drawn, later = lots(results.flows), results.flows["window"] > 0
     bars = np.ones(len(results))
     for kind in (later, ~later):  # apart, or the few windows would be lost among the heads
         if kind.sum() > ALWAYS_WITH_PACKETS:
             lowest_left_out = np.partition(drawn[kind], ALWAYS_WITH_PACKETS)[ALWAYS_WITH_PACKETS]
             bars[kind] = max(share, lowest_left_out)
+    bars[np.argsort(-results.score)[:HIGHEST_WITH_PACKETS]] = 1
     return np.flatnonzero((drawn < bars) | (results.anomalous == 1))
