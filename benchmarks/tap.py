@@ -37,7 +37,7 @@ def serving(wire, model, *source, **options):
 def over_redis(wire, model, *source):
     """Yields `oddflow capture`, with Redis, a worker and a gateway on the same machine."""
     with tempfile.TemporaryDirectory() as folder, wire.inside(), ExitStack() as stack:
-        redis = "--redis", stack.enter_context(RedisServer("redis-server", folder)).url
+        redis = "--redis", stack.enter_context(RedisServer("redis-server", Path(folder))).url
         roles = [
             stack.enter_context(wire.role(*args, *redis))
             for args in (

@@ -14,11 +14,10 @@ from typing import Any, BinaryIO
 
 import zstandard
 
+from oddflow.captures import PEEK_BYTES, READ_BYTES
 from oddflow.errors import CaptureError, LimitError
 from oddflow.traffic.framing import Framer, Frames
 
-READ_BYTES = 1 << 19
-PEEK_BYTES = 1 << 12
 # What `tcpdump -z` is given, by the first bytes of what it writes.
 UNPACKERS: dict[bytes, Callable[[BinaryIO], Any]] = {
     b"\x1f\x8b": gzip.open,

@@ -7,14 +7,19 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from oddflow.captures import READ_BYTES
 from oddflow.chunks import display_name, read_chunks
 from oddflow.errors import CaptureError, LimitError
 from oddflow.service.loops import log
 from oddflow.service.tap.source import Source
 from oddflow.traffic.heads import Heads
+from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.stream import FlowStream
 
-READ_BYTES = 1 << 19
+_EMPTY_CAPTURES = [
+    bytes.fromhex("d4c3b2a1 0200 0400 00000000 00000000 ffff0000 01000000"),
+    bytes.fromhex("0a0d0d0a 1c000000 4d3c2b1a 0100 0000 ffffffffffffffff 1c000000"),
+]
 
 
 class Pipe(Source):
@@ -26,6 +31,8 @@ class Pipe(Source):
         self._stop = threading.Event()
         self._packets = 0
         self._packet_at = 0  # when the last one came, on the monotonic clock
+        for empty in _EMPTY_CAPTURES:  # so that no kernel is compiled while packets wait
+            list(FlowStream(TrafficOptions()).feed(empty))
 
     def open(self) -> None:
         self.up = True
