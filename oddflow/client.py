@@ -84,7 +84,7 @@ class Client:
         self, files: Sequence[str | Path], false_alarm_rate: float | None = None
     ) -> Generator[list[bytes]]:
         """The same as `score`, in batches, with each record still one line of JSON."""
-        query: dict[str, Any] = {"stream": uuid4().hex, "seq": 0}
+        query: dict[str, Any] = {"stream": uuid4().hex, "seq": 0, "alerts": False}
         if false_alarm_rate is not None:
             query["false_alarm_rate"] = false_alarm_rate
         try:
@@ -97,7 +97,7 @@ class Client:
                     raise
                 query["seq"] += 1
         finally:
-            # Frees the last reply. Left open, a stream would hold its place and end up as alerts.
+            # Frees the last reply. Left open, a stream would hold its place for minutes.
             with suppress(httpx.HTTPError, RuntimeError):  # RuntimeError: already closed
                 self._http.delete("/score", params={"stream": query["stream"]}, timeout=1)
 

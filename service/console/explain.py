@@ -1,6 +1,5 @@
 """The routes that explain one flow: of an upload, of an incident, or a recent odd one."""
 
-import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +17,7 @@ from oddflow.service.gateway.core import Gateway
 from oddflow.service.gateway.routing import CAPTURE_BODY, problems
 from oddflow.service.gateway.schemas import Reason
 from oddflow.service.gateway.spool import Spool
-from oddflow.service.gateway.uploads import CLIENT_LEFT, read_upload
+from oddflow.service.gateway.uploads import CLIENT_LEFT, in_thread, read_upload
 from oddflow.service.web import RequestError
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.stream import FlowStream
@@ -102,17 +101,12 @@ def explain_routes(gateway: Gateway) -> APIRouter:
         with gateway.admitted():
             await run_in_threadpool(gateway.check_ready, None)
             files = await read_upload(request, gateway.limits.upload_bytes)
-            # After the body, the only message that can come is the disconnect.
-            left = asyncio.ensure_future(request.receive())
 
-            def explain() -> Explanation:
-                heads = _heads(gateway, files, left.done)
+            def explain(client_left: Callable[[], bool]) -> Explanation:
+                heads = _heads(gateway, files, client_left)
                 return explanations.of(find_flow(heads, flow_id, window))
 
-            try:
-                return await asyncio.wrap_future(gateway.threads.submit(explain))
-            finally:
-                left.cancel()
+            return await in_thread(gateway.threads, request, explain)
 
     @router.get("/explain/recent", responses=problems(404, 422, 503))
     def explain_recent_flow(flow_id: FlowId, window: Window = 0) -> Explanation:

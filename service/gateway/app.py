@@ -1,10 +1,9 @@
 """The gateway's routes."""
 
-import asyncio
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Annotated
 
 from fastapi import FastAPI, Query, Request
@@ -21,7 +20,7 @@ from oddflow.service.gateway.jobs import Job
 from oddflow.service.gateway.models import model_routes
 from oddflow.service.gateway.routing import CAPTURE_BODY, json_body, problems, read_json
 from oddflow.service.gateway.spool import IN_MEMORY_BYTES
-from oddflow.service.gateway.uploads import Chunk, read_upload
+from oddflow.service.gateway.uploads import Chunk, in_thread, read_upload
 from oddflow.service.tap.status import TapStatus, taps_on
 from oddflow.service.web import (
     Listener,
@@ -81,6 +80,13 @@ def _add_score(app: FastAPI, gateway: Gateway) -> None:
         false_alarm_rate: Annotated[
             float | None, Query(gt=0, lt=1, description="For this request alone.")
         ] = None,
+        alerts: Annotated[
+            bool,
+            Query(
+                description="Whether the odd flows that a stream's client never gets become "
+                "alerts. The first chunk decides."
+            ),
+        ] = True,
     ) -> Response:
         """Score a capture: pcap or pcapng, plain, gzip or zstd, raw or multipart."""
         started, status = time.monotonic(), 200
@@ -90,8 +96,10 @@ def _add_score(app: FastAPI, gateway: Gateway) -> None:
             with gateway.admitted():
                 await run_in_threadpool(gateway.check_ready, stream)
                 files = await read_upload(request, gateway.limits.upload_bytes)
-                chunk = Chunk(files, final or stream is None, seq, ends_file, false_alarm_rate)
-                return _reply(request, await _score(gateway, request, stream, chunk))
+                ends = final or stream is None
+                chunk = Chunk(files, ends, seq, ends_file, false_alarm_rate, alerts)
+                work = partial(gateway.score, stream, chunk)
+                return _reply(request, await in_thread(gateway.threads, request, work))
         except Exception as error:
             status = status_of(error)
             raise
@@ -102,18 +110,6 @@ def _add_score(app: FastAPI, gateway: Gateway) -> None:
     def discard_stream(stream: str) -> None:
         """Drop a stream and its open flows, without results or alerts."""
         gateway.streams.discard(stream)
-
-
-async def _score(gateway: Gateway, request: Request, stream: str | None, chunk: Chunk) -> Job:
-    left = threading.Event()
-    # After the body, the only message that can come is the disconnect.
-    watch = asyncio.ensure_future(request.receive())
-    watch.add_done_callback(lambda _: left.set())
-    try:
-        work = gateway.threads.submit(gateway.score, stream, chunk, left.is_set)
-        return await asyncio.wrap_future(work)
-    finally:
-        watch.cancel()
 
 
 def _reply(request: Request, job: Job) -> Response:

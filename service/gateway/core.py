@@ -111,7 +111,7 @@ class Gateway:
         """Blocks until every flow of the chunk that can be scored yet has been."""
         if stream is None:
             capture = self._new_capture(max_decompressed_bytes=self.limits.upload_bytes)
-            with closing(Job(capture, chunk, keeps_odd=False)) as job:
+            with closing(Job(capture, chunk)) as job:
                 return self._run(job, client_left)
         with self.streams.job(stream, chunk, self._new_capture) as (owner, job):
             self._run(job, client_left)

@@ -77,7 +77,7 @@ class Capture:
 class Job:
     """One thread at a time. After an outage, `run` may be called again and loses nothing."""
 
-    def __init__(self, capture: Capture, chunk: Chunk, keeps_odd: bool = True) -> None:
+    def __init__(self, capture: Capture, chunk: Chunk, keeps_odd: bool = False) -> None:
         self._capture = capture
         self._lines = Spool()
         self._odd: list[messages.Reply] = []  # of a stream, whose reply may never be read

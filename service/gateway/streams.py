@@ -25,7 +25,8 @@ class ConflictError(RequestError):
 
 
 class Stream:
-    def __init__(self, capture: Capture) -> None:
+    def __init__(self, capture: Capture, alerts: bool) -> None:
+        self.alerts = alerts
         self.turn = threading.Lock()
         self.used_at = time.monotonic()
         self.gone = False  # takes no more chunks, and waits to be flushed
@@ -60,7 +61,7 @@ class Stream:
         self._flush_unseen()
         self._seq += 1
         self._fingerprint = chunk.fingerprint()
-        self._last = Job(self._capture, chunk)
+        self._last = Job(self._capture, chunk, keeps_odd=self.alerts)
         self.unseen = True
         return self._last
 
@@ -77,7 +78,7 @@ class Stream:
             self._last.close()
 
     def _flush_unseen(self) -> None:
-        if self._last and self.unseen:
+        if self._last and self.unseen and self.alerts:
             self._last.flush_to_alerts()
             self.unseen = False
 
@@ -134,8 +135,9 @@ class Streams:
                 stream.turn.release()
         while self._leaving:
             stream = self._leaving[0]
-            had_more = stream.unseen or not stream.ended
-            if had_more:
+            if not stream.alerts:
+                stream.discard()
+            elif stream.unseen or not stream.ended:
                 stream.flush()
                 self._metrics.streams_flushed.inc()
             self._leaving.pop(0)
@@ -152,7 +154,7 @@ class Streams:
         with self._lock:
             if name not in self._streams and self._count_open() >= self._limit:
                 raise OverloadError(f"{self._limit} streams are open, which is the limit")
-            return self._streams.setdefault(name, Stream(capture))
+            return self._streams.setdefault(name, Stream(capture, chunk.alerts))
 
     def _retire(self, name: str, stream: Stream) -> None:
         with self._lock:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import zlib
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
+from typing import TypeVar
 
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -20,6 +22,8 @@ MOST_FILES = 256
 # What nginx logs for a client that left before its reply.
 CLIENT_LEFT = 499
 
+Result = TypeVar("Result")
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -30,6 +34,7 @@ class Chunk:
     seq: int | None = None
     ends_file: str | None = None
     rate: float | None = None
+    alerts: bool = False  # odd flows that the client never gets become alerts
 
     def fingerprint(self) -> tuple[int, int, bool]:
         checksum = 0
@@ -55,6 +60,17 @@ async def read_upload(request: Request, limit: int) -> list[Spool]:
     if not files:
         raise RequestError(400, "the multipart body holds no file; with curl, use -F file=@PATH")
     return files
+
+
+async def in_thread(
+    threads: Executor, request: Request, work: Callable[[Callable[[], bool]], Result]
+) -> Result:
+    """Once the body is read. `work` gets a function that says whether the client has left."""
+    left = asyncio.ensure_future(request.receive())  # only the disconnect can come now
+    try:
+        return await asyncio.wrap_future(threads.submit(work, left.done))
+    finally:
+        left.cancel()
 
 
 async def limited_body(request: Request, limit: int) -> AsyncGenerator[bytes]:

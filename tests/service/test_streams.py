@@ -130,6 +130,21 @@ def test_a_damaged_chunk_closes_the_stream_and_loses_no_flow(service):
     wait_until(lambda: ports_in_incidents(front) == [1050, 1060, 1070])
 
 
+@pytest.mark.parametrize("end", ["stop", "damage", "timeout"])
+def test_a_stream_without_alerts_raises_none_however_it_ends(tmp_path, model, end):
+    bus = MemoryBus()
+    with worker_on(bus, model), gateway_on(bus, tmp_path) as front:
+        assert ports_in(send(front, FIRST, seq=0, alerts=False)) == [1050]
+        if end == "damage":
+            assert send(front, REST + b"\xff" * 64, seq=1).status_code in (400, 413)
+        if end == "timeout":
+            model.gate.clear()
+            with pytest.raises(httpx.ReadTimeout):
+                front.http.post("/score?stream=s&seq=1", content=REST, timeout=0.3)
+            model.gate.set()
+    assert not alerts_in(tmp_path) and not sample(front.metrics, "streams_flushed_total")
+
+
 def test_stopping_flushes_open_streams(tmp_path):
     bus = MemoryBus()
     with worker_on(bus), gateway_on(bus, tmp_path) as front:
@@ -181,6 +196,19 @@ def test_a_client_that_stops_early_leaves_no_stream(service, file):
     with Client(front.url) as client:
         next(client.score([file]))
         assert sample(front.metrics, "streams_open") == 0
+
+
+def test_a_damaged_file_of_the_clients_raises_no_alerts(file, tmp_path):
+    file.write_bytes(CAPTURE + b"\xff" * 64)
+    bus = MemoryBus()
+    with (
+        worker_on(bus),
+        gateway_on(bus, tmp_path) as front,
+        Client(front.url) as client,
+        pytest.raises(ServiceError, match=r"a\.pcap: "),
+    ):
+        list(client.score([file]))
+    assert not alerts_in(tmp_path)
 
 
 def test_the_client_names_what_is_wrong(file):

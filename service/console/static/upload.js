@@ -18,15 +18,13 @@ export async function* scoreFiles(files, signal, onWait) {
   // crypto.randomUUID is absent on plain http.
   const stream = `console-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
   let seq = 0;
-  const send = (body, extra) => post(body, { stream, seq: seq++, ...extra }, signal, onWait);
-  // The odd flows of a stream that is left open become alerts. This request outlives the tab.
+  const send = (body, extra) =>
+    post(body, { stream, seq: seq++, alerts: false, ...extra }, signal, onWait);
+  // A stream that is left open holds its place for minutes. This request outlives the tab.
   const discard = () =>
     api("score", { method: "DELETE", query: { stream }, keepalive: true }).catch(() => {});
   addEventListener("pagehide", discard);
   try {
-    // Only chunk 0 can open a stream. As it is empty, no slice that is still on its way can bring
-    // flows back after the discard.
-    await send(null);
     let length = SMALLEST_SLICE;
     let bytes = 0;
     for (const [index, file] of files.entries()) {
