@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from oddflow.models.results import UNJUDGED
 from oddflow.output import Record, result_records
 from oddflow.rows import take_results
 from oddflow.service.findings import Findings
@@ -16,14 +15,12 @@ from oddflow.traffic.heads import PROVISIONAL, REVISED, Heads
 # Each period keeps its own, so that the list is still full when a burst of odd flows expires.
 PERIODS = 6
 KEPT_A_PERIOD = 100
-# A score that is not calibrated cannot be compared with those that are, so it ranks after them.
-BEHIND_ALL_JUDGED = 1e9
 
 
 @dataclass(frozen=True)
 class OddFlow:
     period: int
-    rank: float
+    score: float
     record: Record
     head: Heads | None
 
@@ -34,7 +31,7 @@ class Oddest:
         self._flows: dict[float, OddFlow] = {}  # by lot, which stands for a flow and window
         self._model = ""
         self._period = -1
-        self._bar = -np.inf  # the rank to beat in this period
+        self._bar = -np.inf  # the score to beat in this period
 
     def add(self, findings: Findings, lots: NDArray[np.float64], now: float) -> None:
         if findings.model != self._model:  # two models' scores do not compare
@@ -46,22 +43,21 @@ class Oddest:
             for lot in outdated:
                 del self._flows[lot]
             self._trim()
-        ranks = results.score - BEHIND_ALL_JUDGED * (results.anomalous == UNJUDGED)
-        rows = np.flatnonzero(ranks > self._bar)
+        rows = np.flatnonzero(results.score > self._bar)
         if not len(rows):
             return
-        rows = np.sort(rows[np.argsort(-ranks[rows], kind="stable")[:KEPT_A_PERIOD]])
+        rows = np.sort(rows[np.argsort(-results.score[rows], kind="stable")[:KEPT_A_PERIOD]])
         for row, record in zip(rows, result_records(take_results(results, rows)), strict=True):
             lot = float(lots[row])
             if stage[row] != PROVISIONAL or (lot not in self._flows and lot not in revised):
                 self._flows[lot] = OddFlow(
-                    self._period, ranks[row], record, _head(findings, int(row))
+                    self._period, results.score[row], record, _head(findings, int(row))
                 )
         self._trim()
 
     def ranked(self, now: float) -> list[OddFlow]:
         self._expire(now)
-        return sorted(self._flows.values(), key=lambda flow: -flow.rank)
+        return sorted(self._flows.values(), key=lambda flow: -flow.score)
 
     def _expire(self, now: float) -> None:
         if (period := int(now // self._period_seconds)) != self._period:
@@ -72,7 +68,7 @@ class Oddest:
 
     def _trim(self) -> None:
         ranked = sorted(
-            ((flow.rank, lot) for lot, flow in self._flows.items() if flow.period == self._period),
+            ((flow.score, lot) for lot, flow in self._flows.items() if flow.period == self._period),
             reverse=True,
         )
         for _, lot in ranked[KEPT_A_PERIOD:]:

@@ -20,7 +20,7 @@ SLOTS = 360
 # The histogram's edges are the rates that people choose, so that its counts are exact.
 RATES = (0.1, *(float(f"{digit}e-{power}") for power in range(2, 7) for digit in (7, 5, 3, 2, 1)))
 _CUTOFFS = np.array([Thresholds(rate).cutoffs()["score"] for rate in RATES], np.float32)
-# A flow's bin is the number of cutoffs below its score. The last is for flows with no verdict.
+# A flow's bin is the number of cutoffs below its score. The last is for the starter weights.
 _NO_VERDICT = len(RATES) + 1
 # Provisional scores that are remembered, so that the revised ones can take their place. One that
 # is overwritten stays counted as it first came.
@@ -70,7 +70,7 @@ class RecentFlows:
         )
 
     def oddest(self) -> list[OddFlow]:
-        """Highest score first, and those with no verdict last."""
+        """Highest score first."""
         with self._lock:
             return self._oddest.ranked(self._clock())
 

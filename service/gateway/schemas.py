@@ -28,8 +28,11 @@ class Flow(BaseModel, extra="allow"):
     flow_id: int
     community_id: str
     window: int = Field(description="0 for a flow's head, then one more for each later look.")
-    score: float = Field(description="One normal flow in 10 to this power looks as odd.")
-    anomalous: bool | None = Field(description="Null if the model is not calibrated.")
+    score: float = Field(
+        description="About one normal flow in 10 to this power scores as high. Scores beyond those "
+        "that training saw are extrapolated: they rank, but give no odds."
+    )
+    anomalous: bool | None = Field(description="Null with the starter weights.")
     scores: dict[str, float | None] = Field(description="Null for a detector that was skipped.")
     reasons: list[Reason]
 
@@ -42,7 +45,7 @@ class Summary(BaseModel, extra="allow"):
     windows: int = Field(description="Later looks at long flows. Each has a record too.")
     skipped: dict[str, int] = Field(description="Packets that joined no flow, by reason.")
     notes: list[str]
-    anomalous: int | None = Field(description="Flows. Null if the model is not calibrated.")
+    anomalous: int | None = Field(description="Flows. Null with the starter weights.")
     model: str = Field(description="The model's ID.")
 
 

@@ -53,12 +53,13 @@ class Drift:
             self._model, self._drifting, self._periods = model, False, {}
 
     def add(self, findings: Findings) -> None:
-        """Raw thresholds promise no rate, so what they judged is not counted."""
+        """Raw thresholds and the starter weights promise no rate, so they are not counted."""
         self.follow(self._model or findings.model)
-        if findings.model != self._model or (rate := findings.false_alarm_rate) is None:
-            return
         flows, verdicts = findings.results.flows, findings.results.anomalous
-        counted = (flows["stage"] != PROVISIONAL) & (verdicts != UNJUDGED)
+        rate = findings.false_alarm_rate
+        if findings.model != self._model or rate is None or UNJUDGED in verdicts:
+            return
+        counted = flows["stage"] != PROVISIONAL
         for number, rows in by_slot(flows, self._width_ns, self._periods):
             judged = verdicts[rows[counted[rows]]]
             period = self._periods.setdefault(number, [0, 0, 0])

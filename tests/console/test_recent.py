@@ -56,8 +56,7 @@ def test_flows_without_a_verdict_are_ranked_but_never_flagged(recent):
     recent.add(scored([10, 90], calibrated=False))
     counts = recent.counts()
     assert (sum(counts.flows), sum(counts.judged), sum(counts.would_flag)) == (2, 0, 0)
-    recent.add(scored([20]))
-    assert ranked(recent) == [20, 90, 10]
+    assert ranked(recent) == [90, 10]
 
 
 def test_a_revised_flow_takes_the_place_of_its_provisional_one(recent, clock):

@@ -9,6 +9,8 @@ import { badge, copyable, facts, loading, note } from "./widgets.js";
 
 // Explaining may send a capture again, so it waits while someone runs through the rows.
 const SETTLE_MS = 120;
+// Calibration extrapolates beyond the flows that it saw, and normal flows do land far out there.
+const RAREST_SHARE = 0.001;
 
 /** `explain(signal)` fetches the flow's packets. */
 export function openFlow(flow, explain, onBack) {
@@ -62,13 +64,15 @@ function flowDetails(flow, explain, signal) {
   return [flow.score != null && verdict(flow), why, packets, section("Flow", flowFacts(flow))];
 }
 
-function verdict({ score, scores, anomalous, window }) {
-  const unjudged =
-    window > 0
-      ? "A rank only: the model is not calibrated for later windows."
-      : "A rank only: the starter weights do not know this network.";
-  const meaning =
-    anomalous === null ? unjudged : `Of normal flows, ${odds(10 ** -score)} looks this odd.`;
+function meaning(score, anomalous) {
+  const share = 10 ** -score;
+  if (anomalous === null) return "A rank only: the starter weights do not know this network.";
+  if (share > 0.5) return "Most normal flows score this high.";
+  if (share >= RAREST_SHARE) return `About ${odds(share)} normal flows scores this high.`;
+  return "Few normal flows score this high. Up here a score is a rank, and gives no odds.";
+}
+
+function verdict({ score, scores, anomalous }) {
   const [word, tone] = {
     true: ["Odd", "bad"],
     false: ["Not flagged", "plain"],
@@ -84,7 +88,8 @@ function verdict({ score, scores, anomalous, window }) {
     h(anomalous ? "strong.odd" : "strong", scoreText(score)),
     badge(word, tone),
   );
-  return h(".verdict", h("div", figure, h("p.muted", meaning)), h(".detectors", detectors));
+  const words = h("p.muted", meaning(score, anomalous));
+  return h(".verdict", h("div", figure, words), h(".detectors", detectors));
 }
 
 const flowFacts = (flow) =>

@@ -17,8 +17,6 @@ const DETECTORS = {
   rate: "Connection rate",
   beacon: "Beacon",
 };
-// Calibration extrapolates beyond the flows that it saw, so larger odds would be false precision.
-const LARGEST_ODDS = 1e9;
 const PLACE = /^(packet \d+|in a later window)[^,]*, /; // how a reason begins
 
 export const count = (number) => whole.format(number);
@@ -31,8 +29,7 @@ export const sentence = (text) => capitalised(text).replace(/\.?$/, ".");
 export const DETECTOR_OPTIONS = Object.entries(DETECTORS);
 export const detectorName = (name) => DETECTORS[name];
 
-export const odds = (share) =>
-  1 / share > LARGEST_ODDS ? "fewer than 1 in a billion" : `1 in ${rough.format(1 / share)}`;
+export const odds = (share) => `1 in ${rough.format(1 / share)}`;
 
 export function size(bytes) {
   const power = Math.min(3, Math.floor(Math.log10(Math.max(bytes, 1)) / 3));

@@ -86,7 +86,7 @@ function show([{ series }, { flows }, { alerts, total }, learning, tapStates, in
       : empty("No incidents", "Odd flows are grouped into incidents, which show here."),
   );
   redraw(taps, tapStates, tapsTable);
-  const unjudged = flows.length > 0 && flows.every((flow) => flow.anomalous === null);
+  const unjudged = flows[0]?.anomalous === null;
   redraw(ranking, unjudged, () => unjudged && "A rank only, until a model is trained");
   if (listed !== (listed = JSON.stringify(flows)))
     oddest.show(

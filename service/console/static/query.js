@@ -4,7 +4,6 @@ import { addressKey, subnetKeys } from "./address.js";
 import { destination, source } from "./format.js";
 
 const LAST_PORT = 65_535;
-const BEHIND_ALL_JUDGED = 1e9; // a score that is not calibrated cannot be compared with theirs
 
 export class FilterError extends Error {}
 
@@ -56,7 +55,7 @@ export const FILTERS = {
 };
 
 const SORT_KEYS = {
-  score: (flow) => flow.score - (flow.anomalous === null ? BEHIND_ALL_JUDGED : 0),
+  score: (flow) => flow.score,
   time: (flow) => flow.timestamp,
   proto: (flow) => flow.proto,
   source: (flow) => sourceKey(flow) + portKey(flow.src_port),

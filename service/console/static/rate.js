@@ -101,7 +101,7 @@ function draw() {
   const unjudged = "No flow has had a verdict";
   fill(
     figures,
-    stat("Rate", percent(rate), `Flags ${odds(rate)} normal flows`),
+    stat("Rate", percent(rate), `Aims at ${odds(rate)} normal flows`),
     would(
       "Would flag, in the last hour",
       live,
