@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from oddflow.compiling import cached
 
 Rows = NDArray[np.intp]
 Keys = NDArray[np.uint64]
@@ -32,7 +33,7 @@ def distinct_rows(tokens: NDArray[Any]) -> tuple[Rows, Rows]:
 _SALTS = np.random.default_rng(secrets.randbits(128)).integers(0, 2**64, 2048, np.uint64)
 
 
-@njit(cache=True, nogil=True)
+@cached()
 def _fingerprints(words: Keys, salts: Keys) -> Keys:
     keys = np.empty(len(words), np.uint64)
     for row in range(len(words)):

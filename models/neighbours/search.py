@@ -13,6 +13,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from oddflow.compiling import cached
 from oddflow.models.encoding.fields import ABSENT, IMPORTANCE, POSITIONS, REACH, are_windows
 from oddflow.models.encoding.grid import encode, measure, tokens_of
 from oddflow.models.encoding.sheet import VALUE
@@ -103,7 +104,7 @@ class Neighbours:
 
 
 # The casts keep the sums in 16-bit lanes, which the weights cannot overflow.
-@njit(cache=True, nogil=True, inline="always")
+@njit(inline="always")
 def _distance(grid: Grids, low: Grids, high: Grids, reach: Grids, step: Grids) -> int:
     """From a grid to the nearest point of a box."""
     total = np.int16(0)
@@ -113,7 +114,7 @@ def _distance(grid: Grids, low: Grids, high: Grids, reach: Grids, step: Grids) -
     return int(total)
 
 
-@njit(cache=True, nogil=True)
+@cached()
 def _search(
     queries: Grids,
     grids: Grids,

@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from oddflow.compiling import cached
 
 HEAD_PACKETS = 8
 # A head's stage. Each flow and window has one final head, which is the same on every path. On a
@@ -106,7 +107,7 @@ class Heads:
         )
 
 
-@njit(cache=True, nogil=True)
+@cached()
 def _gather(
     data: NDArray[np.uint8], starts: NDArray[np.int64], stops: NDArray[np.int64]
 ) -> NDArray[np.uint8]:

@@ -5,43 +5,31 @@ wholly inside the array. So a wrong length on the wire cannot reach other memory
 """
 
 import sys
-import zlib
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from llvmlite import ir
-from numba import config, njit, types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from oddflow.compiling import Function, cached
+
 Bytes: TypeAlias = NDArray[np.uint8]
 Record: TypeAlias = Any  # one element of a structured array; kernels use fields as attributes
 Records: TypeAlias = NDArray[Any]
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so they do without reference counts, which would cost two atomic
 # operations for each array in each call.
-_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _WORD = ir.IntType(64)
-
-
-@cache
-def _build(package: Path) -> str:
-    paths = [*sorted(package.glob("*.py")), Path(__file__)]
-    digest = zlib.crc32(b"".join(path.read_bytes() for path in paths))
-    return f"{digest:08x}{'_checked' if config.BOUNDSCHECK else ''}"
 
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls."""
-    # Numba's cache notices neither an edit to a callee in another file nor NUMBA_BOUNDSCHECK,
-    # but it does go by the function's name.
-    function.__qualname__ += f"_{_build(Path(function.__code__.co_filename).parent)}"
-    return cast(Function, njit(cache=True, **_OPTIONS)(function))
+    return cached(**_OPTIONS)(function)
 
 
 def inline(function: Function) -> Function:

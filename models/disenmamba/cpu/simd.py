@@ -18,12 +18,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 from numpy.typing import NDArray
 
+from oddflow.compiling import cached
+
 Floats = NDArray[np.float32]
-Vector = Any  # Exists in compiled code only.
 
 LANES = 16
 LOG2_E = math.log2(math.e)
-LN_2 = math.log(2)
 
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTEGERS = ir.VectorType(ir.IntType(32), LANES)
@@ -34,7 +34,7 @@ _ROUNDER = 1.5 * 2**_MANTISSA_BITS
 # Kernels allocate nothing, so they do without numba's reference counts, whose atomic updates on
 # shared weights would make threads fight for cache lines.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-kernel = njit(cache=True, nogil=True, **_OPTIONS)
+kernel = cached(**_OPTIONS)
 # For functions that only kernels call. Without a Python wrapper they compile far faster.
 routine = njit(no_cpython_wrapper=True, **_OPTIONS)
 
