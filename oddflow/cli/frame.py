@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass
@@ -17,6 +18,9 @@ from oddflow.errors import OddflowError
 from oddflow.settings import SettingsError, read_settings, setting_key, variable_name
 
 Command = Callable[..., None]
+
+# In a list of values, such a comma parts two of them. Any other may belong to a URL.
+_LIST_COMMA = re.compile(r",(?=\s|\w+://)")
 
 HELP = """Learn what a network's normal traffic looks like, and find the flows that are odd.
 
@@ -54,11 +58,19 @@ def build(commands: Iterable[Command]) -> TyperGroup:
 
 
 def _variable(option: TyperOption, _: object) -> str | None:
+    value = _variable_text(option)
+    if option.multiple and not option.type_descriptor.is_path:
+        value = _LIST_COMMA.sub(" ", value)
+    return value or None
+
+
+def _variable_text(option: TyperOption) -> str:
     """ODDFLOW_X, or what the file ODDFLOW_X_FILE holds. No message here may quote either."""
     name = str(option.envvar)
-    value, path = os.environ.get(name), os.environ.get(f"{name}_FILE")
+    # A file of variables that was saved on Windows leaves a carriage return on each.
+    value, path = (os.environ.get(each, "").strip() for each in (name, f"{name}_FILE"))
     if not path:
-        return value or None
+        return value
     if option.type_descriptor.is_path:
         raise SettingsError(f"{name}_FILE is not a setting: give the path in {name}")
     if value:
@@ -112,13 +124,27 @@ class _Command(TyperCommand):
         try:
             return super().parse_args(ctx, args)
         except typer.BadParameter as error:
-            for key, option in options_of(self).items():
-                if option is error.param:
-                    source = ctx.get_parameter_source(option.name).name
-                    places = {"ENVIRONMENT": variable_name(key), "DEFAULT_MAP": f"setting {key}"}
-                    if source in places:
-                        raise SettingsError(f"{places[source]}: {error.message}") from None
+            if isinstance(error.param, TyperOption) and (place := _origin(ctx, error.param)):
+                raise SettingsError(f"{place}: {error.param.opts[0]}: {error.message}") from None
             raise
+
+    def invoke(self, ctx: Any) -> Any:
+        """A command's own checks start their messages with the option's name."""
+        try:
+            return super().invoke(ctx)
+        except SettingsError as error:
+            subject = re.split("[ :]", str(error))[0]
+            for option in options_of(self).values():
+                if subject in option.opts and (place := _origin(ctx, option)):
+                    raise SettingsError(f"{place}: {error}") from None
+            raise
+
+
+def _origin(context: Any, option: TyperOption) -> str | None:
+    """The variable, or the line of the settings file, that gave an option its value."""
+    line = context.meta.get(f"place of {option.name}")
+    places = {"ENVIRONMENT": str(option.envvar), "DEFAULT_MAP": line}
+    return places.get(context.get_parameter_source(option.name).name)
 
 
 def _apply_settings(context: typer.Context, path: Path | None) -> None:
@@ -133,9 +159,10 @@ def _apply_settings(context: typer.Context, path: Path | None) -> None:
     for key, option in options_of(context.command).items():
         if key not in settings:
             continue
-        value = settings[key]
+        value, place = settings[key]
+        context.meta[f"place of {option.name}"] = place
         if isinstance(value, list) and not option.multiple:
-            raise SettingsError(f"{path}: {key} takes one value, not a list")
+            raise SettingsError(f"{place}: {key} takes one value, not a list")
         values = value if isinstance(value, list) else [value]
         if option.type_descriptor.is_path:  # no shell has read these
             values = [os.path.expanduser(item) for item in values]  # noqa: PTH111

@@ -11,6 +11,8 @@ import typer
 from oddflow.cli import COMMANDS, frame
 from oddflow.cli.options import FalseAlarmRateOption, JsonOption, ModelOption, TzspPortsOption
 from oddflow.errors import CaptureError
+from oddflow.service.alerts.options import AlertOptions
+from oddflow.service.outputs.options import OutputOptions
 from oddflow.settings import variable_name
 from tests.service.processes import ODDFLOW, environment
 
@@ -36,6 +38,11 @@ def run(tmp_path, monkeypatch, capsys):
             read.read_bytes()
         raise CaptureError("bad\x1b[2J\nname")
 
+    def send(outputs: OutputOptions, alerting: AlertOptions):
+        got.append(
+            {"webhook": outputs.webhook, "syslog": outputs.syslog, "home_net": alerting.home_net}
+        )
+
     def run(*args, settings=None, **variables):
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
@@ -44,7 +51,7 @@ def run(tmp_path, monkeypatch, capsys):
             path.write_bytes(settings.encode() if isinstance(settings, str) else settings)
             args += ("--config", str(path))
         with pytest.raises(SystemExit) as ended:
-            frame.run([show, other], list(args))
+            frame.run([show, other, send], list(args))
         return capsys.readouterr().err if ended.value.code else got.pop()
 
     return run
@@ -79,16 +86,19 @@ def test_one_value_for_a_list_and_a_home_folder(run):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ("modle = 'm'", "unknown key 'modle'; did you mean model?"),
+        ("modle = 'm'", "line 1: unknown key 'modle'; did you mean model?"),
         ("json = true\nmodel = m", "line 2"),
-        ("[show]\njson = true", "top level"),
-        ("tzsp_port = 1\ntzsp-port = 2", "set twice"),
-        ("model = ['a', 'b']", "one value"),
-        ("false_alarm_rate = 2", "setting false_alarm_rate"),
-        ("false_alarm_rate = nan", "setting false_alarm_rate"),
-        ("tzsp_port = 1.5", "setting tzsp_port"),
-        ("tzsp_port = true", "setting tzsp_port"),
-        (CLEAN.encode("utf-16"), "UTF-8"),
+        ("json = true\nmodel =", "line 2"),
+        ("\n[show]\njson = true", "line 2: [show] is a section"),
+        ("tzsp_port = 1\r\n# tzsp-port = 2\r\n 'tzsp-port' = 2", "line 3: tzsp_port is set twice"),
+        ("json = true\njson = true", "set twice (at line 2"),
+        ("model = ['a', 'b']", "line 1: model takes one value"),
+        ("\ufeffjson = true\nFalse-Alarm-Rate = 2", "line 2: --false-alarm-rate"),
+        ("false_alarm_rate = nan", "line 1: --false-alarm-rate"),
+        ("tzsp_port = 1.5", "line 1: --tzsp-port"),
+        ("tzsp_port = true", "line 1: --tzsp-port"),
+        (CLEAN.encode("utf-16"), "line 1: not UTF-8"),
+        ("json = true\n# caf\xe9".encode("cp1252"), "line 2: not UTF-8"),
     ],
 )
 def test_a_bad_file_gets_one_line_that_names_the_cause(run, settings, message):
@@ -98,6 +108,36 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(run, settings, message):
 
 def test_a_bad_variable_is_named(run):
     assert "ODDFLOW_TZSP_PORT" in run("show", ODDFLOW_TZSP_PORT="many")
+
+
+@pytest.mark.parametrize("blank", ["", " \r"])
+def test_a_blank_variable_is_unset(run, blank):
+    keys = "false_alarm_rate", "json", "tzsp_port", "model", "model_file"
+    assert run("show", settings=CLEAN, **dict.fromkeys(map(variable_name, keys), blank)) == VALUES
+
+
+def test_variables_from_a_file_that_was_saved_on_windows(run):
+    variables = {"ODDFLOW_JSON": "1\r", "ODDFLOW_TZSP_PORT": "1, 2\r", "ODDFLOW_MODEL": "m\r"}
+    assert run("show", **variables)[1:] == VALUES[1:]
+
+
+HOOKS = ["https://a.test/?to=x,y", "https://b.test/"]
+
+
+@pytest.mark.parametrize("separator", [None, " ", "\n", ",", ", "])
+def test_repeatable_options_of_a_group(run, separator):
+    lists = {"webhook": HOOKS, "syslog": ["udp://a", "tcp://b"], "home_net": ["10.0.0.0/8"]}
+    if separator:
+        given = {variable_name(key): separator.join(items) for key, items in lists.items()}
+    else:
+        given = {"settings": "\n".join(f"{key} = {items}" for key, items in lists.items())}
+    assert run("send", **given) == lists
+
+
+def test_a_value_that_a_command_refuses_is_traced_to_its_place(run):
+    assert "line 2: --webhook must" in run("send", settings="json = true\nwebhook = 'ftp://a'")
+    assert run("send", "--webhook", "ftp://a").startswith("oddflow: --webhook must")
+    assert "ODDFLOW_HOME_NET: --home-net: '10.0.0/8' is" in run("send", ODDFLOW_HOME_NET="10.0.0/8")
 
 
 def test_errors_are_one_line_of_plain_text(run, tmp_path):
