@@ -21,8 +21,10 @@ endif
 demo: install
 	$(BIN)/python samples/demo.py
 
+# The kernels are compiled first, or every test process would compile them at once.
 test: install
-	$(BIN)/pytest
+	$(BIN)/oddflow compile samples/suspect.pcap.gz
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 # mypy and import-linter cannot follow setuptools' package-dir, so they read an installed copy.
 lint: install

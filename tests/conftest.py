@@ -5,10 +5,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Tests run side by side, and torch's threads would spin while they wait for each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 ROOT = Path(__file__).parent.parent
 
@@ -40,8 +44,12 @@ def trained_model(tmp_path_factory):
     """A model folder, trained briefly on the sample of normal traffic."""
     if ready := os.environ.get("ODDFLOW_TEST_MODEL"):  # saves a minute while developing
         return Path(ready)
-    folder = tmp_path_factory.mktemp("model")
+    # The processes of a parallel run share the folder above their own.
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "model"
     capture = ROOT / "samples" / "normal.pcap.gz"
     command = ["train", capture, "--out", folder, "--effort", "0.15", "--device", "cpu"]
-    subprocess.run([sys.executable, "-m", "oddflow", *command], check=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "model.json").exists():
+            subprocess.run([sys.executable, "-m", "oddflow", *command], check=True)
     return folder
