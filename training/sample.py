@@ -32,9 +32,11 @@ class _Lottery:
         handicap = np.maximum(heads.flows["window"][rows] / EARLY_WINDOWS, 1)
         tickets = self._rng.random(len(rows)) * handicap
         hopeful = tickets < self._bar
+        self.seen += len(rows)
+        if not hopeful.any():  # or a long capture would leave millions of empty batches here
+            return
         self._kept.append(heads.take(rows[hopeful]))
         self._tickets.append(tickets[hopeful])
-        self.seen += len(rows)
         self._held += int(hopeful.sum())
         if self._held > self._limit + self._limit // 4:
             self._held = len(self.winners())

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -29,6 +31,26 @@ def test_a_large_input_is_sampled_evenly_however_it_is_batched():
     places = np.flatnonzero(np.isin(ids(heads), ids(sample.heads)))
     assert np.bincount(4 * places // len(heads)).min() > 70
     assert sample.heads.data.tobytes() == heads.take(places).data.tobytes()
+
+
+def test_memory_does_not_grow_with_the_number_of_batches():
+    flow, used = read(NORMAL).slice(0, 1), []
+
+    def endless():
+        for number in range(1500):
+            if number in (500, 1499):
+                files = [tracemalloc.Filter(True, "*/traffic/heads.py")]
+                traces = tracemalloc.take_snapshot().filter_traces(files).traces
+                used.append(sum(trace.size for trace in traces))
+            yield flow
+
+    Sample.draw([flow], 8)  # loads the kernels
+    tracemalloc.start()
+    try:
+        assert Sample.draw(endless(), 8).flows_seen == 1500
+    finally:
+        tracemalloc.stop()
+    assert used[1] - used[0] < 50_000
 
 
 def test_two_blocks_of_time_that_lie_apart_are_held_out():
