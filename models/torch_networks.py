@@ -16,7 +16,8 @@ from oddflow.models.presets import Preset
 from oddflow.models.scoring import NetworkScores
 
 Network = TypeVar("Network", bound=nn.Module)
-TOKENS_IN_A_BATCH = {"cpu": 1 << 16, "cuda": 1 << 25}
+TOKENS_IN_A_BATCH = {"cpu": 1 << 16, "cuda": 1 << 23}
+FLOWS_IN_A_BATCH = 2048  # at most: a field grid has half a megabyte of logits
 
 
 def weights_of(network: nn.Module) -> Arrays:
@@ -29,7 +30,8 @@ def with_weights(network: Network, weights: Arrays) -> Network:
 
 
 def in_batches(tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return tuple(tokens.split(TOKENS_IN_A_BATCH[tokens.device.type] // tokens.shape[1]))
+    flows = TOKENS_IN_A_BATCH[tokens.device.type] // tokens.shape[1]
+    return tuple(tokens.split(min(flows, FLOWS_IN_A_BATCH)))
 
 
 class TorchNetworks:
