@@ -99,13 +99,9 @@ class _Output:
         self.oddest = heapq.nlargest(self._top, self.oddest + records, key=_standing)
 
 
-def _standing(record: Record) -> tuple[bool, bool, float]:
-    """With raw thresholds, a flow can be anomalous without the highest score.
-
-    A model that cannot judge windows finds them all odd, so they must not fill the table.
-    """
-    comparable = not record["window"] or record["anomalous"] is not None
-    return bool(record["anomalous"]), comparable, record["score"]
+def _standing(record: Record) -> tuple[bool, float]:
+    """With raw thresholds, a flow can be anomalous without the highest score."""
+    return bool(record["anomalous"]), record["score"]
 
 
 def _url_applies(context: typer.Context) -> bool:
