@@ -22,6 +22,7 @@ import numpy as np
 import redis
 
 import oddflow
+from benchmarks.traffic import web_flows
 from oddflow.captures import CaptureReader
 from oddflow.models.model import load
 from oddflow.models.results import DETECTORS, Results, Thresholds
@@ -33,7 +34,7 @@ from oddflow.service.metrics import Metrics
 from oddflow.service.pipeline import Pipeline
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
-from tests.service.doubles import Card, capture_from, gateway_on, worker_on
+from tests.service.doubles import Card, gateway_on, worker_on
 from tests.service.processes import ODDFLOW, Role, environment, wait_until
 from tests.service.redis_server import RedisServer
 
@@ -45,38 +46,9 @@ LARGE_SECONDS = 8  # a large input is sized to take the model about this long
 MOST_FLOWS = 1_000_000
 TRAINING_FLOWS = 5_000
 
-# fmt: off
-RECORD = np.dtype([
-    ("seconds", "<u4"), ("micros", "<u4"), ("kept", "<u4"), ("wire", "<u4"),
-    ("version", ">u2"), ("length", ">u2"), ("id", ">u4"), ("ttl", "u1"), ("proto", "u1"),
-    ("checksum", ">u2"), ("hosts", ">u4", 2), ("ports", ">u2", 2), ("numbers", ">u4", 2),
-    ("flags", ">u2"), ("window", ">u2"), ("rest", ">u4"), ("payload", "u1", 96),
-])
-# fmt: on
-FLAGS = (0x5002, 0x5012, 0x5010, 0x5018, 0x5018, 0x5018, 0x5018, 0x5018)
-FROM_SERVER = np.array([0, 1, 0, 0, 1, 0, 1, 0], bool)[:, None]
-HEADER_BYTES, KEPT_BYTES = 40, RECORD.itemsize - 16
-
 
 def distinct_flows(flows: int, seed: int) -> bytes:
-    """A raw-IP pcap of TCP flows: a handshake, then five packets of random sizes and bytes."""
-    random = np.random.default_rng(seed)
-    packets = np.zeros((flows, len(FLAGS)), RECORD)
-    micros = np.arange(packets.size).reshape(packets.shape) * 100
-    packets["seconds"], packets["micros"] = np.divmod(1_800_000_000 * 10**6 + micros, 10**6)
-    packets["length"] = HEADER_BYTES
-    packets["length"][:, 3:] = random.integers(KEPT_BYTES, 1500, (flows, 5))
-    packets["kept"], packets["wire"] = KEPT_BYTES, packets["length"].clip(min=KEPT_BYTES)
-    packets["version"], packets["ttl"], packets["proto"] = 0x4500, 64, 6
-    packets["flags"], packets["window"] = FLAGS, random.integers(500, 65_000, (flows, 1))
-    for name, ends in {
-        "hosts": (0x0A000001 + np.arange(flows), 0xC0000201),
-        "ports": (random.integers(32_768, 61_000, flows), 443),
-    }.items():
-        pairs = np.stack(np.broadcast_arrays(*ends), axis=1)[:, None]
-        packets[name] = np.where(FROM_SERVER, pairs[..., ::-1], pairs)
-    packets["payload"][:, 3:] = random.integers(0, 256, (flows, 5, 96), np.uint8)
-    return capture_from([]) + packets.tobytes()
+    return b"".join(web_flows(flows, seed))
 
 
 class NoModel:

@@ -153,6 +153,15 @@ def short_flows(flows: int, seed: int = 0, per_second: int = 8000) -> Iterator[m
     return _capture(flows, seed, SHORT_BLOCK_FLOWS, per_second, groups)
 
 
+def web_flows(flows: int, seed: int = 0, per_second: int = 8000) -> Iterator[memoryview]:
+    """Only the HTTP requests, whose heads are whole at once and wait for no time-out."""
+
+    def groups(random, clients):
+        return [_downloads(random, clients, 0)]
+
+    return _capture(flows, seed, SHORT_BLOCK_FLOWS, per_second, groups)
+
+
 def bulk_flows(flows: int, seed: int = 0, per_second: int = 8000) -> Iterator[memoryview]:
     """Downloads of 308 packets, 256 at a time: about 1 kB for each packet."""
 
