@@ -47,6 +47,7 @@ class Report:
     score: float
     text: str
     flows: int
+    source: str | None = None  # whom the text is about, unless that is a flood's target
 
 
 @dataclass
@@ -166,7 +167,12 @@ class Incident:
         return max([self.flow_scores()[0], *self.host_scores().values()])
 
     def texts(self) -> list[str]:
-        return [report.text for report in sorted(self._heard(), key=lambda r: -r.score)]
+        return [
+            report.text
+            if report.source in (None, self.subject.src_ip)
+            else f"{report.source} {report.text}"
+            for report in sorted(self._heard(), key=lambda r: -r.score)
+        ]
 
     def _heard(self) -> list[Report]:
         return [report for report in self.reports.values() if report.detector not in self.muted]

@@ -72,7 +72,9 @@ class Intake:
                 finding.detector, sighting.subject, sighting.kind, sighting.examples, *span
             )
             side = "source" if finding.src_ip else "target"
-            report = Report(finding.detector, round(finding.score, 3), finding.text, finding.flows)
+            report = Report(
+                finding.detector, finding.score, finding.text, finding.flows, finding.src_ip
+            )
             incident.add_report(f"{finding.detector} at the {side}", report)
             incident.extend(*span)
             incident.offer(_illustrations(batch, sighting, incident))

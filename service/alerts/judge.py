@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from oddflow.output import Record
+from oddflow.service.alerts.echoes import Repeats, answers_a_scan
 from oddflow.service.alerts.eve import eve_alert
 from oddflow.service.alerts.history import History
 from oddflow.service.alerts.incident import Incident, Told
@@ -44,26 +45,44 @@ class Judge:
         self._suppressions = suppressions
         self._meters = meters
         self._send = send
+        self._repeats = Repeats()
 
-    def judge(self, due: Sequence[Incident], now: float) -> list[Incident]:
+    def judge(
+        self,
+        due: Sequence[Incident],
+        open_in: Callable[[Origin], Iterable[Incident]],
+        now: float,
+    ) -> list[Incident]:
         """Returns those that a new rule has suppressed before they were ever judged."""
         suppressed, competing = [], []
         for incident in due:
             incident.waiting_since = None
             if self._is_suppressed(incident):
                 suppressed += [] if incident.judged or incident.verdict else [incident]
-            elif self._competes(incident, now):
+            elif self._competes(incident, now) and not (
+                self._repeats.is_one(incident, now)
+                or answers_a_scan(incident, open_in(incident.origin))
+            ):
                 competing.append(incident)
         competing.sort(key=lambda incident: -incident.rank)
         for origin, level in self.levels.items():
             own = [incident for incident in competing if incident.origin is origin]
-            level.enter(now, [incident.rank for incident in own])
-            admitted = True
-            for incident in own:
-                incident.entered = now, incident.rank
-                if admitted := admitted and level.admits(now, incident.rank):
-                    self._tell(incident, now)
+            self._compete(level, own, now)
         return suppressed
+
+    def _compete(self, level: Level, highest_first: Sequence[Incident], now: float) -> None:
+        for incident in highest_first:
+            if incident.entered:
+                level.withdraw(*incident.entered)
+            incident.entered = now, incident.rank
+        level.enter(now, [incident.rank for incident in highest_first])
+        for incident in highest_first:
+            if self._repeats.is_one(incident, now):  # of those that were sent just now
+                level.withdraw(now, incident.rank)
+            elif level.admits(now, incident.rank):
+                self._tell(incident, now)
+            else:
+                break
 
     def _is_suppressed(self, incident: Incident) -> bool:
         examples = [Subject.of(example.record) for example in incident.examples]
@@ -106,6 +125,7 @@ class Judge:
         told, rank = incident.told, incident.rank
         occasion = "new" if not told else "escalation" if _escalates(incident, told) else "reminder"
         self._send(eve_alert(incident, occasion))
+        self._repeats.note(incident, now)
         incident.told = Told(now, incident.last_ns, rank, incident.bulk, incident.is_beacon)
         self._meters.alerts.labels(incident.detectors()[0], severity_of(rank)).inc()
 

@@ -74,6 +74,14 @@ class Level:
                 if len(self._slot) > self._ranks_a_slot:
                     heapq.heappop(self._slot)
 
+    def withdraw(self, at: float, rank: float) -> None:
+        """Take back an entry, since an incident that has grown is still one incident."""
+        if self._recent and at >= self._recent[0][0] and (at, rank) in self._recent:
+            self._recent.remove((at, rank))
+            if rank in self._slot:
+                self._slot.remove(rank)
+                heapq.heapify(self._slot)
+
     def admits(self, now: float, rank: float) -> bool:
         """Call this for the highest first. True counts as an alert."""
         if rank >= SEVERE:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from oddflow.models.hosts.finding import HostFinding
@@ -86,7 +86,7 @@ class Office:
         for incident in due:
             del self._waiting[incident]
             self.history.keep(incident)
-        for incident in self._judge.judge(due, now):
+        for incident in self._judge.judge(due, self._open_in, now):
             self._discard(incident)
         self._save(now)
 
@@ -109,6 +109,9 @@ class Office:
         incident.verdict = verdict
         self.history.keep(incident)
         self._save(now)
+
+    def _open_in(self, origin: Origin) -> Iterable[Incident]:
+        return self._intakes[origin].open.by_id.values()
 
     def _new_id(self) -> int:
         self._last_id += 1

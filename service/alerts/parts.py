@@ -68,7 +68,11 @@ class Batch:
         places = self.head_of[rows]
         silent = self.flows["packets"][rows] <= PROBE_PACKETS
         seen = (places >= 0) & (self.flows["proto"][rows] == TCP)
-        silent[seen] = ~self.findings.heads.packets["payload"][places[seen]].any(axis=1)
+        packets = self.findings.heads.packets[places[seen]]
+        data = packets["payload"] > 0
+        # SSH, FTP and SMTP servers greet whoever connects.
+        greetings = (data & (packets["from_server"] > 0)).any(axis=1)
+        silent[seen] = data.sum(axis=1) <= greetings
         return is_probe(self.flows[rows], silent)
 
     def examples(self, rows: Rows, evidence: bool) -> list[Example]:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import socket
 from collections import Counter
-from dataclasses import dataclass, replace
-from ipaddress import ip_address
+from dataclasses import dataclass
 
 from oddflow.models.hosts.finding import HostFinding
 from oddflow.service.alerts.parts import PROBE_PACKETS, is_probe
@@ -32,13 +30,7 @@ class Sighting:
         """
         flows = finding.examples
         examples = [Subject.of(record) for record in flow_records(flows)]
-        given = (
-            _spelled(finding.src_ip),
-            _spelled(finding.dest_ip),
-            finding.proto,
-            finding.dest_port,
-        )
-        subject = Subject(*given)
+        subject = Subject(finding.src_ip, finding.dest_ip, finding.proto, finding.dest_port)
         if subject.proto is None:
             subject = subject._replace(
                 proto=Counter(e.proto for e in examples).most_common(1)[0][0]
@@ -50,14 +42,7 @@ class Sighting:
             subject = subject._replace(dest_port=likely.dest_port)
         probes = is_probe(flows, flows["packets"] <= PROBE_PACKETS).sum()
         kind = PROBE if probes >= math.ceil(len(flows) / 2) else TALK
-        plain = replace(  # NumPy's numbers are not JSON
-            finding,
-            score=float(finding.score),
-            flows=int(finding.flows),
-            first_ns=int(finding.first_ns),
-            last_ns=int(finding.last_ns),
-        )
-        return Sighting(plain, subject, likely, kind, examples)
+        return Sighting(finding, subject, likely, kind, examples)
 
 
 def _as_most_examples(subject: Subject, examples: list[Subject]) -> Subject:
@@ -67,10 +52,3 @@ def _as_most_examples(subject: Subject, examples: list[Subject]) -> Subject:
         [(usual, votes)] = Counter(values).most_common(1)
         filled.append(usual if known is None and 2 * votes > len(examples) else known)
     return Subject._make(filled)
-
-
-def _spelled(address: str | None) -> str | None:
-    """As flow records spell it."""
-    if address and ":" in address:
-        return socket.inet_ntop(socket.AF_INET6, ip_address(address).packed)
-    return address

@@ -107,7 +107,7 @@ def finding_of(detector, scored, score=10.0, shared="src_ip dest_ip proto", flow
     times = scored.flows["start_ns"]
     return HostFinding(
         detector,
-        score,
+        float(score),
         f"what {detector} saw",
         *(value if name in shared.split() else None for name, value in subject.items()),
         flows or len(times),

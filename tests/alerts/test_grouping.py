@@ -16,6 +16,7 @@ from tests.alerts.scenes import (
     UDP,
     false_alarms,
     finding_of,
+    findings_of,
     flows_at,
     hosts,
 )
@@ -278,3 +279,41 @@ def test_files_alert_apart_from_the_tap_and_from_other_years(scene):
     scene.see(false_alarms(RANDOM, 1e9, 25), origin=Origin.FILE)
     scene.wait()
     assert scene.level() == level
+
+
+@pytest.mark.parametrize(("from_server", "incidents"), [(1, 1), (0, 2)])
+def test_a_greeting_that_a_connect_scan_draws_is_part_of_it(scene, from_server, incidents):
+    scene.see(scene.probes(port=np.arange(100, 200)))
+    greeted = findings_of(scene.flows(port=22))
+    greeted.heads.packets["from_server"][:, 0] = from_server
+    scene.desk.observe(greeted, [])
+    scene.wait()
+    assert len(scene.outline()) == len(scene.sent) == incidents
+
+
+@pytest.mark.parametrize(
+    ("reply", "later", "sent"),
+    [
+        ({"src": SERVER, "src_port": 3}, 0, False),  # port unreachable
+        ({"src": hosts("10.2.0.0", 50), "src_port": 3}, 0, False),
+        ({"src": SPOOFED, "src_port": 3}, 0, True),  # more errors than probes
+        ({"src": SERVER, "src_port": 8}, 0, True),  # a ping
+        ({"src": SERVER, "src_port": 3, "dest": RESOLVER}, 0, True),
+        ({"src": SERVER, "src_port": 3}, 600, True),
+    ],
+)
+def test_the_errors_that_a_scan_draws_are_no_second_alert(scene, reply, later, sent):
+    scene.see(scene.probes(port=np.arange(100, 200), proto=UDP))
+    scene.wait(later)
+    scene.see(scene.probes(**{"dest": HOST, "proto": ICMP, "port": 0, "score": 9} | reply))
+    scene.wait()
+    assert [i["alerted"] for i in scene.incidents() if i["proto"] == "ICMP"] == [sent]
+    assert len(scene.sent) == 1 + sent
+
+
+def test_a_reason_names_its_source_where_the_incident_has_many(scene):
+    for source in hosts("10.1.0.0", 6):
+        scan = scene.probes(src=[source], port=np.arange(100), score=1)
+        scene.see(scan, finding_of("fan_out", scan, 9 if source % 256 == 3 else 5))
+    [incident] = scene.incidents()
+    assert (incident["src_ip"], incident["reasons"]) == (None, ["10.1.0.3 what fan_out saw"])

@@ -125,7 +125,7 @@ def test_a_false_alarm_that_recurs_does_not_win_by_count(scene):
 
 def test_the_level_outlasts_a_restart(scene):
     for hour in range(12):
-        pair = {"src": hosts("10.1.0.0", 2) + 2 * hour, "dest": hosts("10.2.0.0", 2)}
+        pair = {"src": hosts("10.1.0.0", 2) + 2 * hour, "dest": hosts("10.2.0.0", 2) + 2 * hour}
         scene.see(scene.flows(**pair))
         scene.wait(HOUR)
     level = scene.level()
@@ -158,3 +158,25 @@ def test_the_home_network_is_the_private_ranges_unless_given():
             AlertOptions(home_net=[text])
     with pytest.raises(SettingsError, match="--alerts-a-day"):
         AlertOptions(alerts_a_day=float("nan"))
+
+
+def test_what_many_hosts_do_at_one_service_alerts_a_few_times_and_hides_nothing(scene):
+    clock = {"port": 123, "proto": UDP}
+    for source in hosts("10.1.0.0", 60):
+        scene.see(scene.flows(src=[source], score=7 + source % 5 / 10, **clock))
+        scene.wait(17)
+    assert len(scene.sent) == 3 and len(scene.incidents()) == 60
+    scene.see(scene.flows(dest=OUTSIDER, score=6))
+    scene.see(scene.flows(score=7, n=100, **clock))
+    scene.see(scene.flows(src="10.0.0.67", score=7, **clock), field="size")
+    scene.wait()
+    assert len(scene.sent) == 6
+
+
+def test_an_incident_that_grows_lifts_the_level_as_one(scene):
+    for beat in range(60):
+        scene.see(scene.flows(score=3.1))
+        flows = scene.flows(dest=OUTSIDER, score=1)
+        scene.see(flows, finding_of("beacon", flows, 3 + beat / 12, "src_ip dest_ip proto"))
+        scene.wait()
+    assert scene.level() < 4
