@@ -164,7 +164,10 @@ def _apply_settings(context: typer.Context, path: Path | None) -> None:
         if isinstance(value, list) and not option.multiple:
             raise SettingsError(f"{place}: {key} takes one value, not a list")
         values = value if isinstance(value, list) else [value]
-        if option.type_descriptor.is_path:  # no shell has read these
+        if option.type_descriptor.is_path:
+            if "" in values:  # which would mean the working folder
+                raise SettingsError(f"{place}: {key} is empty; give a path, or remove the key")
+            # No shell has read these.
             values = [os.path.expanduser(item) for item in values]  # noqa: PTH111
         context.default_map[option.name] = values if option.multiple else values[0]
 

@@ -94,6 +94,7 @@ def test_one_value_for_a_list_and_a_home_folder(run):
         ("json = true\njson = true", "set twice (at line 2"),
         ("model = ['a', 'b']", "line 1: model takes one value"),
         ("\ufeffjson = true\nFalse-Alarm-Rate = 2", "line 2: --false-alarm-rate"),
+        ("model = ' '", "line 1: model is empty"),
         ("false_alarm_rate = nan", "line 1: --false-alarm-rate"),
         ("tzsp_port = 1.5", "line 1: --tzsp-port"),
         ("tzsp_port = true", "line 1: --tzsp-port"),
