@@ -185,9 +185,7 @@ def test_habits_come_from_every_flow_and_not_from_the_sample():
     np.testing.assert_equal(few, everything)
 
 
-def test_a_folder_with_neither_calibration_finds_no_window_odd(
-    model, another_day, tmp_path
-):
+def test_a_folder_with_neither_calibration_finds_no_window_odd(model, another_day, tmp_path):
     plain = replace(model.contents.calibration, windows=None, provisional=None)
     neighbours = model.contents.neighbours.of_heads
     folder.write(tmp_path, replace(model.contents, calibration=plain, neighbours=neighbours))
