@@ -4,6 +4,7 @@ A copy that came by another path (VLAN, interface or a hop more) is easy to tell
 an IPv4 ID that its sender does not repeat. Otherwise it looks just like a duplicate ACK. But a
 mirror copies every packet, from a flow's first on, and each only once. So such a repeat counts as
 a copy only in a direction that has had copies from its start, or two packets running in pairs.
+And what keeps coming by one path is no copy: it is a flood, or a capture replayed in a loop.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ from oddflow.traffic.reasons import DUPLICATE, OWN_TRAFFIC, TRUNCATED
 # Longer than a switch holds a copy, and shorter than a retransmission timer.
 COPY_NS = 10_000_000
 MOST_HOPS = 2
+MOST_REPEATS = 8  # by one path; a mirror makes 7 of an ACK and its three duplicates
 COMPARED_BYTES = 96  # after the IP header; the transport checksum stands for the rest
 PLACES = 1 << 15  # in each table; a newcomer takes the place
 _ODD = 0x2545F4914F6CDD1D
@@ -46,6 +48,7 @@ RECENT = np.dtype(
         ("number", "u4"),  # in its direction, from 0
         ("ttl", "u1"),
         ("repeat", "u1"),
+        ("repeats", "u1"),  # by its own path, kept or not
         ("unique", "u1"),  # its IPv4 ID tells it from the packet before
     ],
     align=True,
@@ -109,9 +112,11 @@ def _is_copy(packet: Record, ip: Bytes, recent: Records, directions: Records) ->
     path = (packet.segment ^ packet.interface) & 0xFFFFFFFF
     hops = abs(ttl - first.ttl)
     repeat = first.digest == digest and abs(packet.time_ns - first.time_ns) <= COPY_NS
-    if repeat:
-        if hops <= MOST_HOPS and (hops or path != first.path):
-            return True
+    if repeat and hops <= MOST_HOPS and (hops or path != first.path):
+        return True
+    first.repeats = min(first.repeats, MOST_REPEATS) + 1 if repeat else 0
+    first.time_ns = packet.time_ns
+    if repeat and first.repeats <= MOST_REPEATS:
         bare_ack = packet.flags == ACK and packet.payload_at == packet.length
         second_pair = first.number == direction.paired and not first.repeat
         mirrored = direction.copied > 0 or (second_pair if first.number else not bare_ack)
@@ -122,7 +127,7 @@ def _is_copy(packet: Record, ip: Bytes, recent: Records, directions: Records) ->
         if not first.repeat:
             direction.paired = direction.packets + 1
     first.repeat = repeat
-    first.digest, first.time_ns, first.path, first.ttl = digest, packet.time_ns, path, ttl
+    first.digest, first.path, first.ttl = digest, path, ttl
     first.number, first.unique = direction.packets, ip_id != 0 and ip_id != direction.ip_id
     direction.packets += 1
     direction.ip_id = ip_id

@@ -159,3 +159,15 @@ def test_roles_announce_their_connections_and_a_tap_remembers_them():
         wait_until(lambda: second in tap.of_every_role())
     wait_until(lambda: not bus.members(Group.CONNECTIONS))
     assert {first, second} <= tap.of_every_role()
+
+
+@pytest.mark.parametrize("ident", [0, 7])
+@pytest.mark.parametrize("gap", [1e-6, 0.003, 0.008])
+def test_a_flood_of_one_packet_is_no_mirror(ident, gap):
+    syn = ethernet(ip(CLIENT, SERVER, tcp(1, 80, "S"), ident=ident))
+    assert skipped((number * gap, syn) for number in range(1000))["duplicate"] <= 8
+
+
+def test_a_short_capture_that_is_replayed_in_a_loop_is_no_mirror():
+    queries = [ethernet(ip(CLIENT, SERVER, udp(1, 53, b"query"), ident=n)) for n in range(1, 21)]
+    assert skipped(queries * 200)["duplicate"] <= 8 * len(queries)
