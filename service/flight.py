@@ -20,7 +20,8 @@ class Sent:
     message: Message
     lane: Queue
     entry: str | None = None  # None while it is not on the bus
-    reply: messages.Reply | None = None
+    reply: bytes | None = None
+    error: str = ""  # from the reply
 
 
 class Flight:
@@ -47,9 +48,9 @@ class Flight:
 
     def collect(self, wait: float) -> None:
         for body in self._bus.replies(self._inbox, wait):
-            reply = messages.decode_reply(body)
-            if sent := self.sent.get(reply.header.ticket):  # a second reply finds nothing to fill
-                sent.reply = sent.reply or reply
+            receipt = messages.decode_receipt(body)
+            if (sent := self.sent.get(receipt.ticket)) and sent.reply is None:
+                sent.reply, sent.error = body, receipt.error
                 if sent is next(iter(self.sent.values())):
                     self._audit_due = time.monotonic() + AUDIT_SECONDS
 

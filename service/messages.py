@@ -42,10 +42,13 @@ class BatchHeader(BaseModel):
     origin: Origin
 
 
-class ReplyHeader(BaseModel):
+class Receipt(BaseModel):
     ticket: str
-    model: str = ""
     error: str = ""  # why the batch was set aside
+
+
+class ReplyHeader(Receipt):
+    model: str = ""
     flows: NonNegativeInt = 0
     reasons: dict[NonNegativeInt, list[dict[str, Any]]] = {}
 
@@ -110,6 +113,11 @@ def encode_results(ticket: str, model: str, results: Results) -> bytes:
 
 def encode_failure(ticket: str, error: str) -> bytes:
     return _pack(ReplyHeader(ticket=ticket, error=error), [])
+
+
+def decode_receipt(body: bytes) -> Receipt:
+    """All that a tap needs of a reply. The reasons of a flood would be millions of objects."""
+    return _open(body, Receipt)[0]
 
 
 def decode_reply(body: bytes) -> Reply:

@@ -105,8 +105,8 @@ class Pipeline:
             while self._sent and (oldest := next(iter(self._sent.values()))).reply:
                 del self._sent[oldest.message.ticket]
                 count = self._counts.pop(oldest.message.ticket, Count())
-                self._metrics.books.settle(count, SET_ASIDE if oldest.reply.header.error else None)
-                yield oldest.reply
+                self._metrics.books.settle(count, SET_ASIDE if oldest.error else None)
+                yield messages.decode_reply(oldest.reply)
         if self._closed:  # perhaps by another thread, while a batch was being cut
             self._stop_waiting()
         if self.finished and self._backlog.source.error:

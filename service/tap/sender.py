@@ -156,7 +156,7 @@ class Sender:
         for ticket, sent in list(self._flight.sent.items()):
             if sent.reply is None:
                 continue
-            batch, error = self._batches[ticket], sent.reply.header.error
+            batch, error = self._batches[ticket], sent.error
             if error and batch.snap_bytes < min(self.needed_bytes, self._kept_bytes):
                 self._add(batch)
             elif error:
