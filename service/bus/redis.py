@@ -7,6 +7,7 @@ all the load, go there as blobs: keys that are spread over every master, and tha
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -30,7 +31,7 @@ from oddflow.service.bus import (
     scripts,
     sharing_room,
 )
-from oddflow.service.bus.login import SOCKET_SECONDS, Login
+from oddflow.service.bus.login import SOCKET_SECONDS, Address, Login
 from oddflow.service.bus.nodes import NodeError, Nodes, Word
 from oddflow.service.loops import log
 from oddflow.settings import SettingsError
@@ -49,6 +50,7 @@ REQUEST_SHARE = 0.9
 INLINE_QUEUES = (Queue.QUICK, Queue.SET_ASIDE)
 # A process that dies between writing a blob and its entry leaves a key that nobody deletes.
 BLOB_SECONDS = 7 * 24 * 3600
+_EVICTING = re.compile(rb"\nmaxmemory:[1-9].*\nmaxmemory_policy:(?!noeviction)", re.DOTALL)
 _NO_MEMORY = "the bus is full: Redis is near its maxmemory"
 
 
@@ -71,6 +73,14 @@ class RedisBus:
         # Twice, because a Redis that starts between a try and the search for its fault misleads.
         if self._fault() and (fault := self._fault()):
             raise SettingsError(fault)
+        with suppress(UnavailableError):  # it is away, or INFO is forbidden
+            for address in self._masters():
+                if _EVICTING.search(self._nodes.ask(address, "INFO", "memory")):
+                    log.warning(
+                        "Redis at %s may evict flows and findings when it is full; "
+                        "set its maxmemory-policy to noeviction",
+                        address,
+                    )
 
     def addresses(self) -> list[tuple[str, int]]:
         """The host and port of every node that is known so far. It asks Redis nothing."""
@@ -157,11 +167,14 @@ class RedisBus:
         key = f"{PREFIX}setting:{name}"
         self._call(*(("DEL", key) if value is None else ("SET", key, value)))
 
+    def _masters(self) -> set[Address]:
+        return {address for _, address in self._nodes.masters()} or {self._login.address}
+
     def _fault(self) -> str | None:
         try:
-            masters = {address for _, address in self._nodes.masters()}
-            for address in masters or [self._login.address]:
-                for key in (PREFIX, _blob("", "")) if masters else (PREFIX,):
+            keys = (PREFIX, _blob("", "")) if self._nodes.masters() else (PREFIX,)
+            for address in self._masters():
+                for key in keys:
                     check = "EVAL", scripts.FORBIDDEN, 0, key, *scripts.COMMANDS
                     if command := self._nodes.ask(address, *check):
                         return (

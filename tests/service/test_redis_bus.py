@@ -67,6 +67,21 @@ def test_a_queue_that_was_deleted_by_hand_gives_its_room_back(redis_url, shared_
     assert fill(bus, Queue.FINDINGS, 100, count()) == 5
 
 
+@pytest.mark.parametrize(
+    ("most", "policy", "warned"),
+    [
+        ("1gb", "allkeys-lru", 1),
+        ("1gb", "volatile-ttl", 1),
+        ("1gb", "noeviction", 0),
+        (0, "allkeys-lru", 0),
+    ],
+)
+def test_a_redis_that_evicts_is_warned_of(own_redis, caplog, most, policy, warned):
+    own_redis.run("CONFIG SET", "maxmemory", most, "maxmemory-policy", policy)
+    RedisBus(own_redis.url).check()
+    assert caplog.text.count("maxmemory-policy") == warned
+
+
 def test_a_redis_that_is_loading_is_waited_for(own_redis):
     bus = RedisBus(own_redis.url)
     for number in range(300):
