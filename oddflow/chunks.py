@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import tee
 from pathlib import Path
 
 from oddflow.prefetch import Prefetch
@@ -15,10 +16,18 @@ STDIN = Path("-")
 # A pipe gives a little at a time. This is how long a piece waits to grow.
 GATHER_SECONDS = 0.05
 
+_peeked: dict[Path, Iterator[bytes]] = {}  # a pipe can be opened and read only once
+
 
 def display_name(path: Path) -> str:
     name = "standard input" if path == STDIN else str(path)
     return name if name.isprintable() else ascii(name)
+
+
+def peek(path: Path, size: int) -> Iterator[bytes]:
+    """The first pieces of a pipe, which the next `read_chunks` of it gives again."""
+    ahead, _peeked[path] = tee(_reads(path, size))
+    return ahead
 
 
 def read_chunks(
@@ -28,7 +37,7 @@ def read_chunks(
 
     With `silences`, a pipe that has nothing gives an empty piece now and then.
     """
-    with closing(Prefetch(_reads(path, size))) as reads:
+    with closing(Prefetch(_peeked.pop(path, None) or _reads(path, size))) as reads:
         last = False
         while not reads.ended and not last:
             last = stop is not None and stop.is_set()  # one more round takes what is already read

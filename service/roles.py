@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import logging
+import os
 import signal
 import sys
 import threading
@@ -14,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from oddflow.service.bus import Bus, UnavailableError
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.loops import log
+from oddflow.service.loops import log, repeating
 from oddflow.service.metrics import Metrics
 from oddflow.service.tap.connections import OwnConnections
 
@@ -23,14 +25,26 @@ if TYPE_CHECKING:
 
 # Python's default of 5 ms would stall the scoring thread behind JSON at every call into a GPU.
 SWITCH_SECONDS = 0.0005
+TRIM_SECONDS = 1.0
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def start(redis_url: str | None) -> tuple[Bus, Metrics]:
     """Set up the log, and open Redis or a bus in memory."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _end_now)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     log.setLevel(logging.INFO)
     bus = MemoryBus() if redis_url is None else _open_redis(redis_url)
     return bus, Metrics(bus)
+
+
+def _end_now(number: int, _: object) -> None:
+    """Numba and torch can swallow a KeyboardInterrupt, or turn it into a traceback."""
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    os._exit(128 + number)  # a container's first process ignores a signal that it does not handle
 
 
 def _open_redis(url: str) -> Bus:
@@ -47,21 +61,28 @@ def own_connections(bus: Bus, receivers: Sequence[tuple[str, int]] = ()) -> OwnC
     return OwnConnections(bus, lambda: [*redis(), *receivers])
 
 
-def become_service() -> threading.Event:
-    """Call when start-up is over. SIGTERM or Ctrl-C sets the event; a second ends the process."""
+@contextmanager
+def in_service(own: OwnConnections) -> Iterator[threading.Event]:
+    """Enter when start-up is over. SIGTERM or Ctrl-C sets the event; a second ends the process."""
     stop = threading.Event()
-    signals = (signal.SIGTERM, signal.SIGINT)
 
     def on_signal(*_: object) -> None:
-        for number in signals:
-            signal.signal(number, signal.SIG_DFL)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, _end_now)
         # In a thread, because the interrupted code may hold the event's lock.
         threading.Thread(target=stop.set).start()
 
-    for number in signals:
+    for number in _STOP_SIGNALS:
         signal.signal(number, on_signal)
     tune_interpreter()
-    return stop
+    with own.announcing(), repeating("giving back memory", _trim_heaps, TRIM_SECONDS):
+        yield stop
+
+
+def _trim_heaps() -> None:
+    """glibc keeps freed memory in a heap for each thread, so each would stay at its own peak."""
+    if trim := getattr(_LIBC, "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def tune_interpreter() -> None:

@@ -17,7 +17,6 @@ RANDOM = ("token", "grafana_password", "redis_password")
 NAMES = (*RANDOM, "redis.conf", "redis_url")
 SECRET_BYTES = 24
 COMPILED_ON_FLOWS = 500
-_EMPTY_PCAPNG = bytes.fromhex("0a0d0d0a 1c000000 4d3c2b1a 0100 0000 ffffffffffffffff 1c000000")
 
 
 def secrets(
@@ -76,17 +75,14 @@ def compile(captures: Captures) -> None:
     from oddflow.models.model import load
     from oddflow.models.neighbours.search import Neighbours
     from oddflow.models.presets import PRESETS
-    from oddflow.service.tap import live, ring
+    from oddflow.service.tap.warming import warm_up
     from oddflow.traffic.options import TrafficOptions
-    from oddflow.traffic.stream import FlowStream
     from oddflow.training.sample import Sample
     from oddflow.training.train import Trainer
 
     options, preset = TrafficOptions(), PRESETS["default"]
     sample = Sample.draw(CaptureReader(captures, options), COMPILED_ON_FLOWS)
-    list(FlowStream(options).feed(_EMPTY_PCAPNG))
-    live._warm_up(options)
-    ring.warm_up()
+    warm_up(options)
     watch.warm_up()
     load(device="cpu").warm_up()
     PRESETS["paper"].encode(sample.heads)

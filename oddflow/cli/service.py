@@ -1,27 +1,27 @@
 """`oddflow serve`, and its roles as processes of their own: `gateway`, `worker` and `capture`."""
 
 import math
+import time
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from oddflow.cli.options import (
-    Device,
-    DeviceOption,
-    FalseAlarmRateOption,
-    ModelOption,
-    StateOption,
-    TokenOption,
-    TzspPortsOption,
-    traffic_options,
+from oddflow.cli.options import TokenOption, TzspPortsOption, traffic_options
+from oddflow.cli.service_options import (
+    LOOPBACK,
+    GatewayOptions,
+    Host,
+    MetricsPort,
+    OptionalRedis,
+    Redis,
+    ScoringOptions,
 )
 from oddflow.errors import OddflowError
 from oddflow.service.alerts.options import AlertOptions
 from oddflow.service.learning.options import LearningOptions
-from oddflow.service.limits import MEBIBYTE, Limits
+from oddflow.service.limits import MEBIBYTE
 from oddflow.service.outputs.options import OutputOptions
 from oddflow.service.tap.options import TapOptions, check_tap
 
@@ -36,64 +36,6 @@ if TYPE_CHECKING:
     from oddflow.service.web import Listener
     from oddflow.service.worker import ScoringWorker
 
-LOOPBACK = "127.0.0.1"
-PORT = 8000
-_REDIS = typer.Option(
-    "--redis", metavar="URL", show_default=False, help="The bus, as redis://[:PASSWORD@]HOST:PORT."
-)
-
-Redis = Annotated[str, _REDIS]
-Host = Annotated[
-    str, typer.Option("--host", metavar="HOST", help="Any but loopback needs --token.")
-]
-MetricsPort = Annotated[
-    int | None,
-    typer.Option(metavar="PORT", min=0, max=65535, help="Serve /metrics and the probes here."),
-]
-
-
-@dataclass(frozen=True)
-class ScoringOptions:
-    model: ModelOption = None
-    device: DeviceOption = Device.auto
-    onnx_cuda: Annotated[
-        bool,
-        typer.Option(
-            "--onnx-cuda",
-            help="On a GPU, run FreeUp on ONNX Runtime's CUDA provider, not on torch.",
-        ),
-    ] = False
-    false_alarm_rate: FalseAlarmRateOption = None
-
-
-@dataclass(frozen=True)
-class GatewayOptions:
-    host: Host = LOOPBACK
-    port: Annotated[
-        int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="0 takes any free port.")
-    ] = PORT
-    token: TokenOption = None
-    state: StateOption = None
-    max_upload_mib: Annotated[
-        int, typer.Option(metavar="N", min=1, help="The largest body, in MiB.")
-    ] = Limits.upload_bytes // MEBIBYTE
-    max_requests: Annotated[int, typer.Option(metavar="N", min=1, help="Uploads at one time.")] = (
-        Limits.requests
-    )
-    max_streams: Annotated[int, typer.Option(metavar="N", min=1, help="Open chunk streams.")] = (
-        Limits.streams
-    )
-    stream_idle_seconds: Annotated[
-        float,
-        typer.Option(metavar="S", gt=0, help="When an idle chunk stream is flushed to alerts."),
-    ] = Limits.stream_idle_seconds
-    tzsp_ports: TzspPortsOption = None
-
-    @property
-    def limits(self) -> Limits:
-        upload_bytes = self.max_upload_mib * MEBIBYTE
-        return Limits(upload_bytes, self.max_requests, self.max_streams, self.stream_idle_seconds)
-
 
 def serve(
     tap: TapOptions,
@@ -102,7 +44,7 @@ def serve(
     alerting: AlertOptions,
     outputs: OutputOptions,
     http: GatewayOptions,
-    redis: Annotated[str | None, _REDIS] = None,
+    redis: OptionalRedis = None,
     pipe: Annotated[
         Path | None,
         typer.Argument(metavar="[PIPE]", help="A live capture: - for standard input, or a FIFO."),
@@ -124,9 +66,8 @@ def serve(
     front = _gateway(bus, metrics, state, http, alerting, learning, outputs)
     reader = _tap(bus, metrics, own, tap, pipes, state, http.tzsp_ports, math.inf)
     scorer = _worker(bus, metrics, scoring)
-    stop = roles.become_service()
     failure = None
-    with own.announcing(), roles.working(scorer, stop):
+    with roles.in_service(own) as stop, roles.working(scorer, stop):
         if reader:
             reader.open()  # so that a service which says that it is ready misses no packet
         with answering(front, listener):
@@ -154,8 +95,8 @@ def gateway(
     listener = Listener.bind(http.host, http.port, http.token)
     bus, metrics = roles.start(redis)
     front = _gateway(bus, metrics, open_state(http.state), http, alerting, learning, outputs)
-    stop = roles.become_service()
-    with roles.own_connections(bus, outputs.receivers()).announcing(), answering(front, listener):
+    own = roles.own_connections(bus, outputs.receivers())
+    with roles.in_service(own) as stop, answering(front, listener):
         stop.wait()
 
 
@@ -172,9 +113,8 @@ def worker(
     listener = _metrics_listener(host, metrics_port, token)
     bus, metrics = roles.start(redis)
     scorer = _worker(bus, metrics, scoring)
-    stop = roles.become_service()
     with (
-        roles.own_connections(bus).announcing(),
+        roles.in_service(roles.own_connections(bus)) as stop,
         _reporting(listener, metrics, scorer.check_ready),
         roles.working(scorer, stop),
     ):
@@ -211,24 +151,24 @@ def capture(
     tzsp_ports: TzspPortsOption = None,
 ) -> None:
     """Put the flows of a tap, or of captures, on Redis. A gateway makes alerts of them."""
-    paths = captures or []
+    paths, started_ns = captures or [], time.time_ns()
     check_tap(tap, paths, only_pipes=False)
 
     from oddflow.cli.tables import show_summary
     from oddflow.service import roles
     from oddflow.service.fleet import Fleet
+    from oddflow.service.tap.pipe import is_live
     from oddflow.service.tap.worker import CaptureWorker
 
     listener = _metrics_listener(host, metrics_port, token)
     bus, metrics = roles.start(redis)
-    own = roles.own_connections(bus)
+    own, traffic = roles.own_connections(bus), traffic_options(tzsp_ports)
     reader: Tap | CaptureWorker | None = None
-    if tap.live or not paths:
+    if tap.live or not paths or (len(paths) == 1 and is_live(paths[0], started_ns, traffic)):
         patience = math.inf if wait is None else wait
         reader = _tap(bus, metrics, own, tap, paths, state, tzsp_ports, patience)
-    reader = reader or CaptureWorker(bus, metrics, paths, traffic_options(tzsp_ports), wait)
-    stop = roles.become_service()
-    with own.announcing():
+    reader = reader or CaptureWorker(bus, metrics, paths, traffic, wait)
+    with roles.in_service(own) as stop:
         if not isinstance(reader, CaptureWorker):
             reader.open()
         with _reporting(listener, metrics, lambda: Fleet.on(bus)):

@@ -11,7 +11,6 @@ from oddflow.errors import OddflowError
 from oddflow.service.bus import Bus
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.loops import Trouble, log
-from oddflow.service.tap import ring
 from oddflow.service.tap.device import Device
 from oddflow.service.tap.ring import BLOCK_SECONDS, BLOCKS_AT_ONCE, Ring
 from oddflow.service.tap.source import STEP_SECONDS, Source
@@ -41,7 +40,6 @@ class Interface(Source):
         self._check_due = 0.0
         self._trouble = Trouble(f"capturing on {name}")
         self._told_of_offload = False
-        ring.warm_up()
 
     def meet(self, bus: Bus) -> None:
         """The token comes from the bus, because one Redis has many addresses, and the reverse."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 import threading
 import time
@@ -11,8 +12,6 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 from uuid import uuid4
-
-import numpy as np
 
 from oddflow.errors import OddflowError
 from oddflow.models.presets import PRESETS
@@ -29,13 +28,11 @@ from oddflow.service.tap.sender import Sender
 from oddflow.service.tap.sieve import TapSieve
 from oddflow.service.tap.source import STEP_SECONDS, Source
 from oddflow.service.tap.status import TapStatus
+from oddflow.service.tap.warming import warm_up
 from oddflow.service.tap.worker import FLUSH_SECONDS
-from oddflow.traffic.decode import FRAME
 from oddflow.traffic.heads import Heads, first_seen
-from oddflow.traffic.links import LINK, RAW_IP
 from oddflow.traffic.options import PROVISIONAL_SECONDS, TrafficOptions
 from oddflow.traffic.stream import FlowStream
-from oddflow.traffic.table import FIRST_SIZE
 
 # A tap keeps enough of each packet for any model, and cuts it when it is sent. So it can start
 # before a worker does, and a new model loses none of the flows that are open.
@@ -83,7 +80,8 @@ class Tap:
         metrics.gauge("tap_up", "1 while the tap can read.").set_function(lambda: source.up)
         self._complained = (0, 0)
         self._complaint_due = 0.0
-        _warm_up(options)
+        self._stopped_at = math.inf
+        warm_up(options)
         self._keep_books()
 
     def open(self) -> None:
@@ -99,6 +97,7 @@ class Tap:
         try:
             with (
                 repeating("the tap's heartbeat", self._beat, self._bus.lease / 12),
+                repeating("stopping the tap", lambda: self._hurry(stop), self._bus.lease / 12),
                 ThreadPoolExecutor(1, "tap") as thread,
             ):
                 reading = thread.submit(self._read, stop)
@@ -110,8 +109,9 @@ class Tap:
                 except BaseException:
                     stop.set()
                     raise
-            self._sender.hand_over(FLUSH_SECONDS)
+                self._sender.hand_over(FLUSH_SECONDS)
         finally:
+            self._complain()
             self._source.close()
             with suppress(UnavailableError):
                 self._bus.announce(self._name, None, Group.TAPS)
@@ -122,9 +122,15 @@ class Tap:
         }
 
     def _may_leave(self, stop: threading.Event) -> bool:
-        """A bus in memory ends with the process, so a position must not pass flows on it."""
-        fleeting = self._source.patient and isinstance(self._bus, MemoryBus)
-        return stop.is_set() and not (fleeting and self._bus.members())
+        """A bus in memory ends with the process, so flows on it are no safer than in the outbox."""
+        return stop.is_set() and not (isinstance(self._bus, MemoryBus) and self._bus.members())
+
+    def _hurry(self, stop: threading.Event) -> None:
+        """A flood must not keep a stopping process until it is killed, with its last alerts."""
+        if stop.is_set():
+            self._stopped_at = min(self._stopped_at, time.monotonic())
+        if time.monotonic() > self._stopped_at + FLUSH_SECONDS:
+            self._outbox.shed_attempts()
 
     def _read(self, stop: threading.Event) -> None:
         source, stream = self._source, self._stream
@@ -188,23 +194,13 @@ class Tap:
             flows_shed=self._outbox.shed_flows,
             warnings=self._health.warnings,
         )
-        lost = sum(status.packets_dropped.values()), status.flows_shed
-        if lost != self._complained and time.monotonic() > self._complaint_due:
-            log.warning("%s: %d packets dropped and %d flows shed so far", status.name, *lost)
-            self._complained, self._complaint_due = lost, time.monotonic() + COMPLAINT_SECONDS
+        if time.monotonic() > self._complaint_due:
+            self._complain()
         with suppress(UnavailableError):
             self._bus.announce(self._name, status.model_dump_json().encode(), Group.TAPS)
 
-
-def _warm_up(options: TrafficOptions) -> None:
-    """Load or compile the kernels now, with enough flows to make the table grow."""
-    count = 2 * FIRST_SIZE
-    start = bytes.fromhex("4500001c 00000000 40110000 c0000201 c0000202")
-    packets = [start + port.to_bytes(2) + bytes.fromhex("0035 0008 0000") for port in range(count)]
-    frames = np.zeros(count, FRAME)
-    frames["captured"] = frames["length"] = len(packets[0])
-    frames["at"], frames["link_type"] = np.arange(count) * len(packets[0]), RAW_IP[0] - LINK
-    stream = FlowStream(options, TapSieve())
-    data = np.frombuffer(b"".join(packets), np.uint8)
-    for heads in [*stream.feed_frames(data, frames), *stream.advance(1), *stream.finish()]:
-        triage.cut(heads.take(np.flatnonzero(triage.natures(heads))), 1)
+    def _complain(self) -> None:
+        lost = sum(self._source.dropped.values()), self._outbox.shed_flows
+        if lost != self._complained:
+            log.warning("%s: %d packets dropped and %d flows shed so far", self._source.name, *lost)
+            self._complained, self._complaint_due = lost, time.monotonic() + COMPLAINT_SECONDS

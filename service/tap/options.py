@@ -38,8 +38,8 @@ class TapOptions:
         bool,
         typer.Option(
             "--live",
-            help="The input is a tap, such as `tcpdump -U -w -`, and is never made to wait. "
-            "`serve` takes any pipe for one.",
+            help="The input is a tap and is never made to wait, though it is a file or its "
+            "packet times are old.",
         ),
     ] = False
     buffer_mib: Annotated[

@@ -64,12 +64,12 @@ class Outbox:
                 self._ranks[rank].append(part)
                 self._bytes += size_of(part)
             while self.full and not self._patient:
-                lowest = next(filter(None, self._ranks))
-                count = Count.of(self._pop(lowest).flows)
-                self._books.settle(count, SHED)
-                self.shed_flows += count.flows
-                if lowest is self._ranks[FINALS]:
-                    self._established.inc(count.flows)
+                self._shed(next(filter(None, self._ranks)))
+
+    def shed_attempts(self) -> None:
+        with self._lock:
+            while self._ranks[ATTEMPTS]:
+                self._shed(self._ranks[ATTEMPTS])
 
     def take(self, size: int, attempts: bool = True) -> Heads | None:
         """`size` heads at most, from the highest rank down."""
@@ -89,6 +89,13 @@ class Outbox:
         if not batch:
             return None
         return batch[0] if len(batch) == 1 else Heads.concat(batch)
+
+    def _shed(self, waiting: deque[Heads]) -> None:
+        count = Count.of(self._pop(waiting).flows)
+        self._books.settle(count, SHED)
+        self.shed_flows += count.flows
+        if waiting is self._ranks[FINALS]:
+            self._established.inc(count.flows)
 
     def _pop(self, waiting: deque[Heads]) -> Heads:
         self._bytes -= size_of(waiting[0])

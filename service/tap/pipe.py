@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import os
+import stat
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from oddflow.captures import READ_BYTES
-from oddflow.chunks import display_name, read_chunks
+from oddflow.chunks import STDIN, display_name, peek, read_chunks
 from oddflow.errors import CaptureError, LimitError
 from oddflow.service.loops import log
 from oddflow.service.tap.source import Source
@@ -16,10 +20,29 @@ from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.stream import FlowStream
 
-_EMPTY_CAPTURES = [
-    bytes.fromhex("d4c3b2a1 0200 0400 00000000 00000000 ffff0000 01000000"),
-    bytes.fromhex("0a0d0d0a 1c000000 4d3c2b1a 0100 0000 ffffffffffffffff 1c000000"),
-]
+# The programs of a shell pipeline start this close together, and clocks agree so well.
+SLACK_NS = 10 * 10**9
+
+
+def is_live(path: Path, started_ns: int, options: TrafficOptions) -> bool:
+    """Whether this is a pipe whose first packet was captured since we started. Waits for that.
+
+    So `tcpdump -w -` is a tap, however long it holds packets back, and `zcat` is not.
+    """
+    status = os.fstat(sys.stdin.fileno()) if path == STDIN else path.stat()
+    if not (stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)):
+        return False
+    name, stream = display_name(path), FlowStream(options)
+    log.info("capturing from %s once its first packet shows whether it is live", name)
+    with suppress(CaptureError, LimitError):  # its reader reports that
+        for chunk in peek(path, READ_BYTES):
+            list(stream.feed(chunk))
+            if stream.first_ns is not None:
+                if started_ns - SLACK_NS < stream.first_ns < time.time_ns() + SLACK_NS:
+                    return True
+                log.info("%s is read as a recording; if it is a tap, add --live", name)
+                break
+    return False
 
 
 class Pipe(Source):
@@ -31,8 +54,6 @@ class Pipe(Source):
         self._stop = threading.Event()
         self._packets = 0
         self._packet_at = 0  # when the last one came, on the monotonic clock
-        for empty in _EMPTY_CAPTURES:  # so that no kernel is compiled while packets wait
-            list(FlowStream(TrafficOptions()).feed(empty))
 
     def open(self) -> None:
         self.up = True

@@ -114,6 +114,22 @@ def test_a_flood_is_shed_and_established_flows_are_scored(piped):
     assert value("established_flows_shed_total") == 0
 
 
+def test_a_stopping_tap_gives_up_on_a_flood_but_not_on_established_flows(piped, monkeypatch):
+    monkeypatch.setattr("oddflow.service.tap.live.FLUSH_SECONDS", 0)
+    monkeypatch.setattr("oddflow.service.tap.sender.ATTEMPTS_BATCHES", 1)
+    bus, model = MemoryBus(lease=3), PortModel()
+    model.gate.clear()
+    with worker_on(bus, model), piped(bus) as tap:
+        tap.write([*flood(10_000), *((1, frame) for frame in talks(range(1, 21)))])
+        tap.wait_for("flows_total", 10_020)
+        tap.stop.set()
+        wait_until(lambda: tap.value("flows_dropped_total", reason="shed"), 60)
+        model.gate.set()
+        tap.end()
+    assert (finals(Findings(bus).at_rest())["packets"] == 8).sum() == 20
+    assert tap.value("established_flows_shed_total") == tap.value("flows_open") == 0
+
+
 def test_provisional_heads_give_way_before_final_ones(piped):
     open_flows = [frame for port in range(1000, 2000) for frame in talks([port])[:5]]
     with piped(MemoryBus(), buffer_mib=1) as tap:

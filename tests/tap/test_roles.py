@@ -3,18 +3,22 @@
 import gzip
 import json
 import re
+import signal
 import subprocess
 
 import httpx
 
 from oddflow.service.books import DROP_REASONS
 from oddflow.service.bus.redis import RedisBus
+from oddflow.service.findings import Origin
 from oddflow.service.tap.health import WARNINGS
 from oddflow.service.tap.pipe import Pipe
+from oddflow.traffic.heads import PROVISIONAL
 from oddflow.traffic.reasons import REASONS
 from tests.conftest import ROOT
 from tests.packets import connection, ethernet, read
 from tests.service import processes
+from tests.service.deployment import PCAP_HEADER, odd_packets
 from tests.service.doubles import alerts_in, worker_on
 from tests.service.processes import Role, wait_until
 from tests.tap.rig import Findings, assert_balanced, datagram, finals, ports_of
@@ -56,6 +60,32 @@ def test_a_broken_pipe_ends_serve_with_a_message_after_the_last_alerts(trained_m
         assert serve.process.wait(processes.START_SECONDS) == 1
         assert serve.log.splitlines()[-1].startswith("oddflow: standard input: ")
     assert alerts_in(tmp_path)
+
+
+def test_capture_tells_a_live_pipe_from_a_recording(own_redis):
+    args = "capture", "-", "--redis", own_redis.url
+    with worker_on(bus := RedisBus(own_redis.url)):
+        with Role(*args, stdin=subprocess.PIPE) as capture:
+            capture.wait_for("first packet")
+            capture.process.stdin.write(PCAP_HEADER + odd_packets([7], packets=1))
+            capture.process.stdin.flush()
+            assert (live := Findings(bus)).wait_for(1)["stage"].tolist() == [PROVISIONAL]
+            capture.process.stdin.close()
+            assert capture.process.wait(60) == 0
+            capture.process.stdin = None
+        assert {batch.origin for batch in live.batches} == {Origin.TAP}
+
+        assert processes.run_oddflow(*args, input=SUSPECT, timeout=240).returncode == 0
+        assert len(finals((recorded := Findings(bus)).at_rest())) == read(SUSPECT)[1].flows
+        assert {batch.origin for batch in recorded.batches} == {Origin.FILE}
+
+
+def test_ctrl_c_during_start_up_ends_a_role_quietly(own_redis):
+    with Role("capture", "-", "--redis", own_redis.url, stdin=subprocess.PIPE) as capture:
+        capture.wait_for("first packet")
+        capture.process.send_signal(signal.SIGINT)
+        assert capture.process.wait(60) == -signal.SIGINT
+        assert len(capture.log.splitlines()) == 1
 
 
 def test_tcpdumps_ring_is_followed_through_a_kill(wire, own_redis, program, tmp_path):
