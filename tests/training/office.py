@@ -4,8 +4,8 @@ import random
 import struct
 from itertools import count
 
-from tests.models.flows import client_hello, dns_query, heads_of
-from tests.packets import ip, tcp, udp
+from tests.models.flows import client_hello, dns_query
+from tests.packets import RAW, ip, pcap, read, tcp, udp
 
 MSS = 1448
 SYN_OPTIONS = bytes.fromhex("020405b4 0402 01 030307")
@@ -94,7 +94,11 @@ class Office:
         return f"10.0.0.{self.random.randint(10, 60)}", "10.0.1.1"
 
 
-def heads(flows, **options):
+def capture(flows):
     """One flow begins every tenth of a second."""
     timed = [(number / 10 + at, packet) for number, flow in enumerate(flows) for at, packet in flow]
-    return heads_of(sorted(timed, key=lambda pair: pair[0]), **options)
+    return pcap(sorted(timed, key=lambda pair: pair[0]), RAW)
+
+
+def heads(flows, **options):
+    return read(capture(flows), **{"snap_bytes": 1600} | options)[0]
