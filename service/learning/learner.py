@@ -24,17 +24,14 @@ from oddflow.service.learning.options import LearningOptions
 from oddflow.service.learning.parcel import Parcel
 from oddflow.service.learning.progress import clock_time, in_words, progress_of
 from oddflow.service.learning.refusals import Refusals
+from oddflow.service.learning.saving import SaveSchedule, Saving
 from oddflow.service.learning.shelf import Shelf
 from oddflow.service.learning.status import Display, KeptModel, Learning, State
-from oddflow.service.loops import Trouble, log, repeating
+from oddflow.service.loops import log, repeating
 from oddflow.service.metrics import Metrics
 from oddflow.service.thresholds import Override, newest_override
 
 STEP_SECONDS = 0.5
-# Saves grow rarer as a run grows longer: a kill loses a twentieth of it, and a minute at most.
-# They also take no more than a twentieth of the time.
-SAVE_SHARE = 0.05
-LONGEST_SAVE_SECONDS = 60.0
 
 
 class NotNowError(OddflowError):
@@ -63,13 +60,12 @@ class Learner:
         self._memory = Memory(state / "baseline", options)
         self._shelf = Shelf(state / "models", bus, catalogue, self._refusals)
         self._course = Course(state / "training", metrics, self._material)
-        self._save_memory = _Saving("baseline", self._memory.save, metrics)
-        self._save_shelf = _Saving("models", self._shelf.save, metrics)
+        self._saving_memory = Saving("baseline", metrics)
+        self._saving_shelf = Saving("models", metrics)
         self._lock = threading.Lock()  # for the shelf and the course
         self._extent, self._drift = self._memory.review(None)
         self._workers: list[WorkerStatus] = []
         self._rate = DEFAULT_FALSE_ALARM_RATE
-        self._started_at = self._save_at = 0.0
         self._shelf.load()
         with suppress(UnavailableError):
             self._shelf.share()
@@ -78,21 +74,22 @@ class Learner:
     def running(self) -> Iterator[None]:
         self._memory.load()
         self._shelf.load()
-        self._started_at = time.monotonic()
+        schedule = SaveSchedule(self._memory, self._saving_memory)
         try:
             self._course.resume()
             with suppress(UnavailableError):
                 self._step()
             with (
                 repeating("learning", self._step, STEP_SECONDS),
-                repeating("keeping the baseline", self._save_now_and_then, STEP_SECONDS),
+                repeating("keeping the baseline", schedule.step, STEP_SECONDS),
             ):
                 yield
         finally:
             with self._lock:
                 self._course.stop()
                 self._save_shelf()
-            self._save_memory()
+            with self._saving_memory():
+                self._memory.save()
             self._display.clear()
 
     def observe(self, findings: Findings) -> None:
@@ -213,12 +210,9 @@ class Learner:
         self._save_shelf()
         self._course.end()
 
-    def _save_now_and_then(self) -> None:
-        if (started := time.monotonic()) >= self._save_at:
-            self._save_memory()
-            ended = time.monotonic()
-            pause = max((ended - self._started_at) * SAVE_SHARE, (ended - started) / SAVE_SHARE)
-            self._save_at = ended + min(pause, LONGEST_SAVE_SECONDS)
+    def _save_shelf(self) -> None:
+        with self._saving_shelf():
+            self._shelf.save()
 
     def _state(self) -> tuple[State, float, str]:
         """With its progress, and in a sentence."""
@@ -228,9 +222,12 @@ class Learner:
             return State.FAILED, 0, f"Training failed, and is tried again in {pause}."
         if course.plan:
             return State.TRAINING, course.progress, f"Training a model: {course.progress:.0%} done."
+        if self._shelf.is_unfit(self._workers):
+            return State.FAILED, 0, "No worker can run the model that was chosen."
         if self._calibrated():
+            summary = "Watching the traffic." if extent.flows_seen else "No tap has sent a flow."
             drift = "Far more flows are flagged than was set: the traffic has drifted."
-            return State.WATCHING, 1, drift if self._drift.drifting else "Watching the traffic."
+            return State.WATCHING, 1, drift if self._drift.drifting else summary
         if extent.flows_seen:
             progress = progress_of(extent, self._options)
             return State.LEARNING, progress, in_words(extent, self._options)
@@ -241,21 +238,3 @@ class Learner:
             return None
         folder, trained_on = str((self._shelf.folder / model.id).absolute()), parcel.card.trained_on
         return KeptModel(**dict(model), folder=folder, trained_on=trained_on, trial=trial)
-
-
-class _Saving:
-    """A full disk is logged once and counted, and the next call tries again."""
-
-    def __init__(self, what: str, save: Callable[[], None], metrics: Metrics) -> None:
-        self._save = save
-        self._errors = metrics.write_errors.labels(what)
-        self._trouble = Trouble(f"saving the {what}")
-
-    def __call__(self) -> None:
-        try:
-            self._save()
-        except OSError as error:
-            self._errors.inc()
-            self._trouble.report(error)
-        else:
-            self._trouble.clear()

@@ -98,24 +98,29 @@ class Memory:
             habits = self._habits[0].habits(distrusted, before)
             return self._baseline.draw(), self._baseline.flows_seen, habits
 
-    def save(self) -> None:
-        """Writes only the slots that have new flows, or far fewer than their files."""
+    def save(self, totals: bool = True) -> None:
+        """Writes the slots that have new flows, or far fewer than their files, and the totals."""
         with self._lock:
             if not self._unsaved:
                 return
-            self._unsaved = False
+            self._unsaved = not totals
             slots = list(self._baseline.slots.values())
-            totals = arrays.nested("drift", self._drift.to_arrays())
-            totals["habits"] = np.array([len(self._habits), self._habits_since_ns])
-            for number, learner in enumerate(self._habits):
-                copies = {name: array.copy() for name, array in learner.save().items()}
-                totals |= arrays.nested(f"habits-{number}", copies)
+            saved = self._totals() if totals else None
         try:
             self._save_slots(slots)
-            arrays.write(self._folder / TOTALS, totals)
+            if saved:
+                arrays.write(self._folder / TOTALS, saved)
         except OSError:
             self._unsaved = True
             raise
+
+    def _totals(self) -> Arrays:
+        totals = arrays.nested("drift", self._drift.to_arrays())
+        totals["habits"] = np.array([len(self._habits), self._habits_since_ns])
+        for number, learner in enumerate(self._habits):
+            copies = {name: array.copy() for name, array in learner.save().items()}
+            totals |= arrays.nested(f"habits-{number}", copies)
+        return totals
 
     def _save_slots(self, slots: list[Slot]) -> None:
         paths = [self._folder / SLOT_FILES.replace("*", str(slot.arrived_ns)) for slot in slots]

@@ -80,6 +80,10 @@ class Shelf:
             self._retreat_if_unfit(workers)
             newest_choice(self._bus, self.ledger.choice)
 
+    def is_unfit(self, workers: Sequence[WorkerStatus]) -> bool:
+        """Whether every worker has tried the current model, and cannot run it."""
+        return {w.stock.unfit_choice for w in workers} == {self.ledger.choice.changed_ns}
+
     def add_candidate(self, parcel: Parcel, trial: Trial | None) -> None:
         self.parcels[parcel.card.id] = parcel
         model = Named(id=parcel.card.id, source="learned")
@@ -150,11 +154,8 @@ class Shelf:
 
     def _retreat_if_unfit(self, workers: Sequence[WorkerStatus]) -> None:
         """If no worker can run the chosen model, say that the one they do run is the current."""
-        choice = self.ledger.choice
-        if choice.previous and all(
-            worker.stock.unfit_choice == choice.changed_ns and worker.model == choice.previous.id
-            for worker in workers
-        ):
+        previous = self.ledger.choice.previous
+        if previous and self.is_unfit(workers) and {w.model for w in workers} == {previous.id}:
             self.roll_back()
 
     def _find(self, model: Named) -> bool:

@@ -23,7 +23,7 @@ class State(StrEnum):
     LEARNING = "learning"
     TRAINING = "training"
     WATCHING = "watching"
-    FAILED = "failed"  # the last training did; it will be tried again
+    FAILED = "failed"  # the last training did, or no worker can run the model; it is tried again
 
 
 class KeptModel(BaseModel):

@@ -1,15 +1,20 @@
 """The sample of the tap, and its files."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from safetensors import numpy as safetensors
 
 from oddflow.models.encoding.grid import SNAP_BYTES
+from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.learning import arrays
 from oddflow.service.learning.baseline import MOST_SLOTS, Baseline
-from oddflow.service.learning.memory import Memory
+from oddflow.service.learning.memory import TOTALS, Memory
 from oddflow.service.learning.options import LearningOptions
 from oddflow.service.learning.progress import in_words, progress_of
+from oddflow.service.learning.saving import SaveSchedule, Saving
+from oddflow.service.metrics import Metrics
 from oddflow.settings import SettingsError
 from oddflow.traffic.heads import FINAL, PROVISIONAL, REVISED, Heads
 from tests.learning.tap import DAY, HOUR, MINUTE, changed, damage, flows_at, judged, seconds_of
@@ -187,6 +192,21 @@ def test_a_save_writes_only_what_is_new_and_deletes_what_is_old(saved, tmp_path)
     saved.review(None)
     saved.save()
     assert len(files()) <= 290 and not files() & before
+
+
+def test_a_long_run_saves_its_slots_each_minute_and_its_habits_seldom(tmp_path, monkeypatch):
+    clock, memory, written = SimpleNamespace(monotonic=lambda: 0), opened(tmp_path), []
+    monkeypatch.setattr("oddflow.service.learning.saving.time", clock)
+    monkeypatch.setattr(arrays, "write", lambda path, _: written.append(path.name))
+    schedule = SaveSchedule(memory, Saving("baseline", Metrics(MemoryBus())))
+    for second in range(0, HOUR, 10):
+        clock.monotonic = lambda now=DAY + second: now
+        memory.add(judged(flows_at(0, 1, 1)))
+        schedule.step()
+    assert (written.count(TOTALS), len(written)) == (4, 4 + 60)
+    memory.save(totals=False)
+    memory.save()  # as the service stops
+    assert written.count(TOTALS) == 5
 
 
 def test_habits_follow_the_rolling_baseline(tmp_path):

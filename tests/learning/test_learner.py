@@ -124,6 +124,16 @@ def test_a_model_that_no_worker_can_run_is_taken_back(state, trainer, tmp_path, 
         assert sample(service.worker, "model_swaps_total") == 0
 
 
+def test_a_first_model_that_no_worker_can_run_is_a_failure(state, trainer):
+    with sidecar(state, learn_flows=200) as service:
+        service.sees(200)
+        trainer.gives("unfit", freeup_onnx=b"no network")
+        assert "No worker can run" in service.state_becomes("failed")["summary"]
+        assert service.post("train?activate=true") == 202
+        service.runs(trainer.gives("fit"))
+        service.state_becomes("watching")
+
+
 def test_a_damaged_current_model_gives_way_to_the_previous(state, trainer):
     with sidecar(state, learn_flows=200) as service:
         service.sees(200)
