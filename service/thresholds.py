@@ -6,6 +6,7 @@ of the two replaces the other, so they outlast a restart of either the gateway o
 
 from __future__ import annotations
 
+import json
 import threading
 import time
 from collections.abc import Collection, Mapping
@@ -19,9 +20,11 @@ from oddflow.service.bus import Bus
 from oddflow.settings import SettingsError
 
 SETTING = "thresholds"
+FORMAT_VERSION = 1
 
 
 class Override(BaseModel, frozen=True):
+    format_version: int = FORMAT_VERSION
     changed_ns: int = 0  # 0 until someone sets anything
     false_alarm_rate: float | None = Field(default=None, gt=0, lt=1)
     raw: dict[str, FiniteFloat] = {}
@@ -79,10 +82,15 @@ class ThresholdStore:
 
     def _read(self) -> Override:
         try:
-            return Override.model_validate_json(self._path.read_bytes())
+            saved = json.loads(self._path.read_bytes())
+            if saved.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+                raise SettingsError(
+                    f"{self._path} was written by a newer oddflow: upgrade to open it"
+                )
+            return Override.model_validate(saved)
         except FileNotFoundError:
             return Override()
-        except ValidationError:
+        except (ValueError, TypeError, AttributeError):
             raise SettingsError(
                 f"{self._path} is damaged; delete it, and set the thresholds again"
             ) from None

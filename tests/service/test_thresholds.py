@@ -89,7 +89,15 @@ def test_bad_values_change_nothing(service):
     assert http.put("/thresholds", content='\ufeff{"false_alarm_rate": 0.1}\r\n').json() == RATE
 
 
-def test_a_damaged_file_is_named(tmp_path):
-    (tmp_path / "thresholds.json").write_text("{")
-    with pytest.raises(SettingsError, match=r"thresholds\.json is damaged"):
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ("{", "is damaged"),
+        ("[]", "is damaged"),
+        ('{"format_version": 2}', "was written by a newer"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_named(tmp_path, text, fault):
+    (tmp_path / "thresholds.json").write_text(text)
+    with pytest.raises(SettingsError, match=rf"thresholds\.json {fault}"):
         ThresholdStore(MemoryBus(), tmp_path)
