@@ -18,6 +18,7 @@ from playwright.sync_api import expect
 from oddflow.service.bus.memory import MemoryBus
 from tests.conftest import ROOT
 from tests.console.browser import PATIENCE_MS, button, choose, chromium, downloaded, score, sign_in
+from tests.learning.sidecar import sidecar as learning_sidecar
 from tests.packets import ethernet, icmp, ip, pcap, udp
 from tests.service.doubles import (
     Card,
@@ -115,6 +116,7 @@ def test_a_capture_is_ranked_and_explained_behind_a_token(visit, sidecar):
         page.locator(".flow-row", has_text="DNS name").first.click()
         panel = page.get_by_label("Details")
         expect(panel.locator(".reasons")).to_contain_text("DNS name")
+        expect(panel.locator(".verdict")).to_contain_text("gives no odds")
         panel.locator('.digits [data-heat="4"]').first.hover()
         expect(panel.locator(".readout")).to_contain_text(re.compile(r"Byte \d+: name"))
         page.evaluate("delete Navigator.prototype.clipboard")  # as on plain http
@@ -189,6 +191,33 @@ def test_an_incident_is_found_opened_marked_and_suppressed(visit, sidecar):
             expect(tab).to_have_attribute("aria-current", "page")
             expect(page.locator("main .loading")).to_have_count(0)
             assert page.evaluate("document.querySelector('main').scrollWidth") <= 360
+            for table in page.locator("main table").all():
+                assert table.evaluate("table => table.offsetWidth") <= 360
+
+
+def test_a_model_is_learned_retrained_activated_and_rolled_back(visit, state, trainer):
+    def confirm(label):
+        button(page, label).click()
+        page.get_by_role("dialog").get_by_role("button", name=label).click()
+        expect(page.get_by_role("dialog")).to_be_hidden()
+
+    with (
+        learning_sidecar(state, learn_flows=400) as service,
+        visit(service.front.url, "#model") as page,
+    ):
+        in_use = page.get_by_role("region", name="Model in use").locator("dd").first
+        service.sees(200)
+        expect(page.get_by_role("progressbar")).to_have_attribute("value", "0.5")
+        trainer.fails("out of memory")
+        service.sees(200, hour=1)
+        expect(page.get_by_role("alert")).to_contain_text("Out of memory")
+        expect(in_use).to_have_text(first := trainer.gives("first"))
+        confirm("Train a candidate")
+        second = trainer.gives("second")
+        confirm("Activate")
+        expect(in_use).to_have_text(second)
+        confirm("Roll back")
+        expect(in_use).to_have_text(first)
 
 
 def test_flows_are_sorted_filtered_and_exported_as_text(visit, service):

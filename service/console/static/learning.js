@@ -1,7 +1,7 @@
 // How learning stands: in a word, in notices and in a card.
 
 import { h } from "./dom.js";
-import { capitalised, count, duration, percent, sentence } from "./format.js";
+import { capitalised, count, duration, percent, plural, sentence } from "./format.js";
 import { badge, facts, note } from "./widgets.js";
 
 const TONES = { learning: "info", training: "info", watching: "good" };
@@ -11,10 +11,10 @@ const meter = ({ state, progress }) =>
   h("progress", { value: progress, "aria-label": capitalised(state) });
 
 export function stateBadge(learning) {
-  const { state, progress, drift } = learning;
+  const { state, progress, drift, error } = learning;
   if (state === "watching" && drift.drifting) return badge("Drifting", "warn");
   if (state === "waiting") return badge("Starter weights");
-  if (state === "failed") return badge("Training failed", "bad");
+  if (state === "failed") return badge(error ? "Training failed" : "Model refused", "bad");
   const share = underWay(learning) ? ` ${Math.floor(progress * 100)}%` : "";
   return badge(capitalised(state) + share, TONES[state]);
 }
@@ -42,6 +42,8 @@ export function learningNotice(learning) {
 
 export function learningDetails(learning) {
   const { flows, baseline_flows, seconds, drift } = learning;
+  const drawn = baseline_flows < flows ? `, drawn from ${count(flows)}` : "";
+  const held = plural(baseline_flows, "flow") + drawn;
   const flagged =
     drift.flows > 0 &&
     `${count(drift.flagged)} of ${count(drift.flows)} flows, or ${percent(drift.alarm_rate)}`;
@@ -49,12 +51,7 @@ export function learningDetails(learning) {
     h("p", sentence(learning.summary)),
     underWay(learning) && meter(learning),
     facts([
-      [
-        "Baseline",
-        flows
-          ? `${count(baseline_flows)} flows, drawn from ${count(flows)} in ${duration(seconds)}`
-          : "Empty: only a tap feeds it",
-      ],
+      ["Baseline", flows ? `${held} in ${duration(seconds)}` : "Empty: only a tap feeds it"],
       [`Flagged, last ${duration(drift.window_seconds)}`, flagged],
       ["False-alarm rate", flagged && percent(drift.false_alarm_rate)],
       ["Drift", flagged && (drift.drifting ? badge("Drifting", "warn") : badge("None", "good"))],

@@ -104,7 +104,8 @@ export function copyable(text, label) {
 }
 
 export function plainTable(titles, rows) {
-  const cellsOf = (tag, contents) => contents.map((content) => h(tag, content));
+  const cellsOf = (tag, contents) =>
+    contents.map((content, at) => h(tag, { "data-title": titles[at] }, h("div", content)));
   const head = h("tr", cellsOf("th", titles));
   const body = rows.map((cells) => h("tr", cellsOf("td", cells)));
   return h(".sideways", h("table", h("thead", head), h("tbody", body)));
