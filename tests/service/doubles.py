@@ -1,6 +1,7 @@
 """A model whose scores are known and whose speed and faults a test controls."""
 
 import json
+import socket
 import struct
 import threading
 import time
@@ -27,6 +28,7 @@ from oddflow.service.web import Listener
 from oddflow.service.worker import ScoringWorker
 from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, Heads
 from oddflow.traffic.options import TrafficOptions
+from tests.service.processes import wait_until
 
 SNAP_BYTES = 128
 
@@ -166,6 +168,16 @@ def gateway_on(bus, state, token=None, alerting=None, learning=None, before_runn
         before_running()
     with answering(gateway, listener), httpx.Client(base_url=url, timeout=30) as http:
         yield Front(http, url, metrics, gateway)
+
+
+def leave_early(front, model, path, body):
+    """Posts, and hangs up once the model has been called. The model is held until released."""
+    model.gate.clear()
+    calls = len(model.calls)
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", httpx.URL(front.url).port)) as client:
+        client.sendall(head.encode() + body)
+        wait_until(lambda: len(model.calls) > calls)
 
 
 def alerts_in(state):

@@ -1,6 +1,7 @@
 """POST /score with whole captures, and the routes that report on the service."""
 
 import gzip
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,11 +13,13 @@ from oddflow.models.card import STARTER_NOTE
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.redis import RedisBus
 from oddflow.service.gateway.schemas import Scored
+from tests.conftest import ROOT
 from tests.service.doubles import (
     PortModel,
     alerts_in,
     capture_from,
     gateway_on,
+    leave_early,
     sample,
     worker_on,
 )
@@ -115,9 +118,7 @@ def test_overload_is_429_and_the_probes_still_answer(service, model):
 
 def test_a_client_that_leaves_frees_its_place(service, model):
     front = service(requests=1)
-    model.gate.clear()
-    with pytest.raises(httpx.ReadTimeout):
-        front.http.post("/score", content=CAPTURE, timeout=0.2)
+    leave_early(front, model, "/score", CAPTURE)
     wait_until(lambda: front.http.post("/score").status_code == 200)
 
 
@@ -167,7 +168,9 @@ def test_the_model_and_the_routes_are_described(service):
     model = http.get("/model").json()
     assert (model["id"], model["device"], len(model["workers"])) == ("first", "cpu", 1)
     paths = http.get("/openapi.json").json()["paths"]
-    assert set(paths) == {"/score", "/thresholds", "/model", "/metrics", "/healthz", "/readyz"}
+    table = (ROOT / "docs" / "api.md").read_text().partition("\n## ")[0]
+    listed = re.findall(r"`(?:[A-Z]+ )?(/[^`?]*)", table)
+    assert set(listed) == {*paths, "/", "/docs", "/openapi.json"}
     assert "multipart/form-data" in paths["/score"]["post"]["requestBody"]["content"]
 
 

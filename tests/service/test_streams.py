@@ -3,7 +3,6 @@
 import gzip
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,7 +12,14 @@ from oddflow.service.bus import Queue
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.redis import RedisBus
 from oddflow.settings import SettingsError
-from tests.service.doubles import alerts_in, capture_from, gateway_on, sample, worker_on
+from tests.service.doubles import (
+    alerts_in,
+    capture_from,
+    gateway_on,
+    leave_early,
+    sample,
+    worker_on,
+)
 from tests.service.processes import free_port, wait_until
 
 PORTS = [1050, 1010, 1060, 1020, 1070]
@@ -115,9 +121,7 @@ def test_an_idle_stream_is_flushed_to_alerts(service, tmp_path):
 
 def test_results_that_the_client_never_saw_become_alerts(service, model):
     front = service(stream_idle_seconds=0.1)
-    model.gate.clear()
-    with pytest.raises(httpx.ReadTimeout):
-        front.http.post("/score?stream=s", content=CAPTURE, timeout=0.3)
+    leave_early(front, model, "/score?stream=s", CAPTURE)
     wait_until(lambda: sample(front.metrics, "streams_flushed_total"))
     model.gate.set()
     wait_until(lambda: ports_in_incidents(front) == [1050, 1060, 1070])
@@ -138,9 +142,7 @@ def test_a_stream_without_alerts_raises_none_however_it_ends(tmp_path, model, en
         if end == "damage":
             assert send(front, REST + b"\xff" * 64, seq=1).status_code in (400, 413)
         if end == "timeout":
-            model.gate.clear()
-            with pytest.raises(httpx.ReadTimeout):
-                front.http.post("/score?stream=s&seq=1", content=REST, timeout=0.3)
+            leave_early(front, model, "/score?stream=s&seq=1", REST)
             model.gate.set()
     assert not alerts_in(tmp_path) and not sample(front.metrics, "streams_flushed_total")
 

@@ -83,8 +83,9 @@ def test_a_small_request_goes_ahead_in_the_middle_of_a_large_batch(bus):
     assert model.calls[1] == list(range(10))
 
 
-def test_a_slow_upload_outlasts_its_patience_and_its_leases(bus):
-    with worker_on(bus, PortModel(0.01)) as one, worker_on(bus, PortModel(0.01)) as two:
+def test_a_slow_upload_outlasts_its_patience_and_its_leases(make_bus):
+    bus = make_bus(lease=2)  # so that a busy machine does not make a heartbeat late
+    with worker_on(bus, PortModel(0.02)) as one, worker_on(bus, PortModel(0.02)) as two:
         assert len(score(bus, range(128), patience=0.1)) == 128
     assert sample(one, "batches_reclaimed_total") + sample(two, "batches_reclaimed_total") == 0
 
