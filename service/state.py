@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from uuid import uuid4
@@ -25,7 +28,8 @@ def open_state(folder: Path | None) -> Path:
     # A shared folder, such as /tmp or a volume that belongs to another user, is not ours to close.
     if os.name == "posix" and status.st_uid == os.getuid() and not status.st_mode & stat.S_ISVTX:
         folder.chmod(0o700)
-    tempfile.TemporaryFile(dir=folder).close()  # fail now, and not at the first alert
+    with unless_full():
+        tempfile.TemporaryFile(dir=folder).close()  # fail now, and not at the first alert
     return folder
 
 
@@ -42,9 +46,25 @@ def try_lock(folder: Path) -> BaseFileLock | None:
 def identity(folder: Path) -> str:
     """Tells this folder from all others, so that a restart is not taken for a second gateway."""
     path = folder / "identity"
-    if not path.exists():
-        replace_file(path, uuid4().hex.encode())
-    return path.read_text()
+    if path.exists():
+        return path.read_text()
+    name = uuid4().hex
+    with unless_full():  # then the next start has another name, and waits out this one's post
+        replace_file(path, name.encode())
+    return name
+
+
+@contextmanager
+def unless_full() -> Iterator[None]:
+    """For a write at the start, whose other faults are mistakes that the operator should hear of.
+
+    A full disk will have room again, so the service goes on.
+    """
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
 
 
 def _free_default() -> Path:

@@ -18,6 +18,7 @@ from oddflow.service.outputs.options import OutputOptions
 from oddflow.service.outputs.receiver import DeliveryError, Receiver, RefusedError
 from oddflow.service.outputs.syslog import Syslog
 from oddflow.service.outputs.webhook import Webhook
+from oddflow.service.state import unless_full
 
 QUEUE_LIMIT = 10_000
 # With the pause doubling between them, these tries span about four minutes.
@@ -44,7 +45,9 @@ class Outputs:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        self._file.append(b"")  # a wrong path is an error now, and log shippers find the file
+        if not self._file.has_reader:
+            with unless_full():
+                self._file.append(b"")  # a wrong path is an error now, and shippers find the file
         couriers = [self._to_file, *self._to_remote]
         for courier in couriers:
             courier.start()
@@ -56,10 +59,13 @@ class Outputs:
                 courier.stop(deadline)
 
     def send(self, event: Record) -> None:
-        """Never raises. Unless the disk is full, the event is in the file when this returns."""
+        """Never raises. Unless the disk is full, a plain file has the event when this returns."""
         for courier in self._to_remote:
             courier.put(event)
-        self._to_file.deliver_or_put(event)
+        if self._file.has_reader:
+            self._to_file.put(event)
+        else:
+            self._to_file.deliver_or_put(event)
 
 
 class _Books:

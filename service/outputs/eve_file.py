@@ -1,6 +1,7 @@
 """Alerts as lines of a file."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from oddflow.output import Record, json_lines
@@ -14,6 +15,13 @@ class EveFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.place = str(path)
+
+    @property
+    def has_reader(self) -> bool:
+        """Whether it is a pipe or a terminal, where a write waits for whoever reads."""
+        with suppress(OSError):
+            return self._path.is_fifo() or self._path.is_char_device()
+        return False
 
     def deliver(self, event: Record) -> None:
         self.append(json_lines([event]))

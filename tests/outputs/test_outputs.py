@@ -1,6 +1,7 @@
 """Alerts reach files, syslog servers and webhooks, on real sockets."""
 
 import json
+import os
 import re
 import socket
 import ssl
@@ -102,6 +103,14 @@ def test_alerts_wait_in_order_for_a_full_disk_and_no_line_is_torn(tmp_path, monk
             assert sample(metrics, "alerts_waiting", output="eve") == 2
         wait_until(lambda: not sample(metrics, "alerts_waiting", output="eve"))
     assert reasons_in(alerts_in(tmp_path)) == ["first", "second"]
+
+
+def test_a_pipe_that_nobody_reads_holds_up_nothing(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with sending(tmp_path, eve=pipe) as (send, metrics):
+        send(event_with("first"))
+        assert sample(metrics, "alerts_waiting", output="eve") == 1
+        assert reasons_in([json.loads(pipe.read_text())]) == ["first"]
 
 
 def test_a_path_that_cannot_be_written_stops_the_start(tmp_path):
