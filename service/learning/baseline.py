@@ -99,10 +99,11 @@ class Baseline:
 
     def tidy(self) -> None:
         """Drop the slots that are no longer recent, and trim the rest. Call it now and then."""
-        seconds, seen = self.seconds, self.flows_seen
-        for number, slot in list(self.slots.items()):
+        weights = self._weights(0)  # so that a scan is not taken for plenty of flows
+        seconds, seen = self.seconds, weights.sum()
+        for number, weight in zip(list(self.slots), weights, strict=True):
             seconds -= self._cover(number)
-            seen -= slot.reservoirs[0].seen
+            seen -= weight
             if len(self.slots) <= MOST_SLOTS and (
                 seconds < self._span_seconds or seen < self._plenty
             ):

@@ -108,6 +108,14 @@ def test_the_baseline_rolls_on_but_keeps_enough_of_a_quiet_network():
     assert len(quiet.draw()) == 3000
 
 
+def test_a_scan_does_not_push_out_the_past_of_a_quiet_network():
+    baseline = Baseline(HOUR)
+    for hour in range(3):
+        feed(baseline, flows_at(hour * HOUR, HOUR, 1000))
+    feed(baseline, flows_at(3 * HOUR, 5, 20_000, dest_port=1))
+    assert (baseline.draw().flows["dest_port"] == 0).sum() == 3000
+
+
 def test_scattered_times_fill_no_more_than_the_slots():
     baseline = Baseline(300 * DAY)
     feed(baseline, flows_at(0, 2 * (MOST_SLOTS + 50) * DAY, MOST_SLOTS + 50))
