@@ -136,4 +136,4 @@ def follow(
     else:
         return
     evidence.measure, evidence.flows, beats.untold = BEACON, beats.untold, 0
-    cases.file(state, key, evidence, flow)
+    cases.file(state, key, evidence, flow, word(0))

@@ -2,7 +2,7 @@
 
 from oddflow.models.hosts import traits
 from oddflow.models.hosts.index import enter, find
-from oddflow.models.hosts.measures import BEACON, HOUR, REPEATS, SECOND
+from oddflow.models.hosts.measures import BEACON, HOUR, MINUTE, REPEATS, SECOND
 from oddflow.models.hosts.state import EXAMPLES
 from oddflow.traffic.jit import Record, inline, kernel
 
@@ -22,9 +22,17 @@ def is_open(state: Record, key: int, time_ns: int) -> bool:
     return row != 0 and _goes_on(state.cases[row], time_ns)
 
 
+@inline
+def is_running(state: Record, key: int, time_ns: int) -> bool:
+    row = find(state, state.cases_table, key)
+    return row != 0 and abs(time_ns - state.cases[row].last_ns) < MINUTE
+
+
 @kernel
-def file(state: Record, key: int, evidence: Record, flow: Record) -> None:
-    """Adds a flow to its case. A new case starts with all the flows that led to it."""
+def file(state: Record, key: int, evidence: Record, flow: Record, claimed: int) -> None:
+    """Adds a flow to its case. A new case starts with all the flows that led to it, but does not
+    report those that other cases have claimed.
+    """
     time_ns = traits.start(flow)
     row, new = enter(state, state.cases_table, key, time_ns, int(evidence.score))
     case = state.cases[row]
@@ -33,7 +41,8 @@ def file(state: Record, key: int, evidence: Record, flow: Record) -> None:
         state.cases[row] = state.cases[0]
         # A contact's first flow is no repeat, so its tally lacks it.
         flows = evidence.flows + (evidence.measure == REPEATS)
-        case.contacts, case.marked = flows, evidence.marked
+        case.marked = evidence.marked + (evidence.measure == REPEATS and evidence.is_marked)
+        case.contacts, case.pending = flows, -min(claimed, flows - 1)
         case.first_ns, case.last_ns = evidence.first_ns, time_ns
     else:
         case.contacts += evidence.is_novel

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oddflow.models.hosts import beacons, cases, notes, tallies, traits
-from oddflow.models.hosts.index import ATTEMPT, CROWD, ORDINARY, enter, find, word
+from oddflow.models.hosts.index import ATTEMPT, CROWD, ORDINARY, enter, expect, find, word
 from oddflow.models.hosts.measures import (
     HOSTS,
     HOUR,
@@ -114,9 +114,20 @@ def _weigh(
             stronger = state.evidence[measure].score > state.evidence[taker].score
             if taker == _NONE or (is_open and (stronger or not settled)):
                 taker, case, settled = measure, key, is_open
-    if taker != _NONE:
-        state.evidence[taker].is_novel = novel
-        cases.file(state, case, state.evidence[taker], flow)
+    if taker == _NONE:
+        return taker
+    evidence, claimed = state.evidence[taker], word(0)
+    evidence.is_novel = novel
+    if taker <= SCATTER and not settled:
+        sender = state.hosts[find(state, state.hosts_table, source)]
+        widest = _subject(state, word(SCATTER), flow, source, dest)
+        if taker == SCATTER:
+            claimed = word(sender.claimed)
+        elif cases.is_running(state, widest, time_ns):  # an open web port, say
+            case, evidence.score = widest, 0.0
+        else:
+            sender.claimed = min(sender.claimed + evidence.flows, FAIR_SHARE)
+    cases.file(state, case, evidence, flow, claimed)
     return taker
 
 
@@ -130,7 +141,8 @@ def _host(state: Record, key: int, time_ns: int, rank: int) -> int:
     row, new = enter(state, state.hosts_table, key, time_ns, rank)
     host = state.hosts[row]
     if new or not _is_current(host, time_ns):
-        host.half_hour, host.contacts, host.reported = time_ns // (HOUR // 2), 0, False
+        state.hosts[row] = state.hosts[0]
+        host.half_hour = time_ns // (HOUR // 2)
     return row
 
 
@@ -149,11 +161,15 @@ def _rank(flow: Record, crowded: bool) -> int:
 def _follow(state: Record, flow: Record, source: int, to: int) -> None:
     """Counts a flow of a source that has sent more than one."""
     time_ns, dest = traits.start(flow), traits.dest_key(state, flow)
+    key = fold(fold(source, dest), traits.service(flow))
+    expect(state, state.contacts_table, key)
+    expect(state, state.hosts_table, ~dest)
+    for measure in range(to):
+        expect(state, state.tallies_table, _subject(state, measure, flow, source, dest))
     # An address has a row as a source, and another as a destination.
     besieged = _is_crowded(state, ~dest, time_ns)
     rank = _rank(flow, besieged or _is_crowded(state, source, time_ns))
     sender = state.hosts[_host(state, source, time_ns, _rank(flow, besieged))]
-    key = fold(fold(source, dest), traits.service(flow))
     row, novel = enter(state, state.contacts_table, key, time_ns, rank)
     contact = state.contacts[row]
     if novel:

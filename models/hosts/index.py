@@ -11,13 +11,14 @@ import numpy as np
 
 from oddflow.models.hosts.measures import MINUTE
 from oddflow.models.hosts.state import WAYS
-from oddflow.traffic.jit import Record, fold, inline, kernel
+from oddflow.traffic.jit import Record, fold, inline, kernel, prefetch
 
 # Ranks. A full table gives up the lowest, so a flood takes one slot of a set and then only its own.
 CROWD = 0  # came with a flood or a scan
 ATTEMPT = 1  # one unanswered flow
 ORDINARY = 2
 PRECIOUS = 3
+_SLOTS_A_LINE = 4  # of the cache
 _MINUTES = 1 << 16  # slots tell the time modulo this
 
 # Numba compiles a function again for each constant and each width of integer that it is called
@@ -28,6 +29,14 @@ word = cast(Callable[[int], int], np.int64)
 @inline
 def host_key(state: Record, ip_version: int, first: int, second: int) -> int:
     return fold(fold(state.seed + ip_version, first), second)
+
+
+@inline
+def expect(state: Record, table: Record, key: int) -> None:
+    """Starts to fetch a key's slots, so that the waits for several keys overlap."""
+    first = table.start + (key & table.mask) * WAYS
+    for at in range(first, first + WAYS, _SLOTS_A_LINE):
+        prefetch(state.slots, at)
 
 
 @inline

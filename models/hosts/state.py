@@ -41,7 +41,12 @@ def _record(**fields: Any) -> np.dtype[np.void]:
 
 SLOT = _record(key="i8", row="i4", minute="u2", rank="u1")
 TABLE = _record(start="i8", mask="i8", cap="i8", rows="i8", hours="i8")
-HOST = _record(half_hour="i8", contacts="i4", reported="?")
+HOST = _record(
+    half_hour="i8",
+    contacts="i4",
+    claimed="u2",  # flows that led to its cases on single hosts and services
+    reported="?",
+)
 CONTACT = _record(counted_ns="i8", starts=("i8", 2), flows="i4", kept="i4")
 CELL = _record(first_ns="i8", counts=("u4", 2))
 TALLY = _record(cells=(CELL, MINUTE_CELLS + HALF_HOUR_CELLS))

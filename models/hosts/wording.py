@@ -62,7 +62,7 @@ def _habit(evidence: Any, usual: Any) -> str:
         return "it did nothing like that in the baseline"
     peak = int(usual["peaks"][count, window]) + (measure == REPEATS)
     who = "hosts here usually" if usual["shared"] else "usually"
-    what = "" if count != MARKED else " new sources" if measure == RECEIVED else " unanswered"
+    what = "" if count != MARKED else " first contacts" if measure == RECEIVED else " unanswered"
     if not peak:
         return f"{who} none{what}"
     where = " in one subnet" if measure == SUBNET else ""
@@ -82,9 +82,10 @@ def _details(case: Any, baseline_seconds: float) -> str:
         jitter = max(evidence["jitter"], 0.01)
         rhythm = f"every {_length(evidence['period'])}, to within {jitter:.0%}"
         return f"{rhythm}: {case['flows']:,} flows in {during}; {habit}"
-    marked = "from new sources" if evidence["measure"] == RECEIVED else "unanswered"
-    share = 100 * case["marked"] // case["flows"]
-    return f"in {during}, {share}% {marked}; {_habit(evidence, case['usual'][0])}"
+    marked = f"{100 * case['marked'] // case['flows']}% unanswered or refused"
+    if evidence["measure"] == RECEIVED:
+        marked = f"{case['marked']:,} of them first contacts"
+    return f"in {during}, {marked}; {_habit(evidence, case['usual'][0])}"
 
 
 def finding(case: Any, baseline_seconds: float) -> HostFinding:

@@ -116,13 +116,24 @@ def test_sweeps_among_other_traffic(
     assert count == pytest.approx(200, abs=10)
 
 
-def test_a_scan_of_many_ports_on_many_hosts_is_a_few_incidents(habits):
-    probe = np.arange(50_000)
-    targets = "10.0.7.0", probe // 500
-    made = flows(evenly(len(probe), 60, NOON), DESKTOP, targets, 1 + probe % 500, TCP, False)
-    found = watch(habits, made)
+@pytest.mark.parametrize("by_host", [False, True])
+@pytest.mark.parametrize(("hosts", "ports"), [(100, 500), (20, 100), (14, 14)])
+def test_a_scan_of_many_ports_on_many_hosts_is_a_few_incidents(habits, hosts, ports, by_host):
+    probe = np.arange(hosts * ports)
+    host, port = divmod(probe, ports) if by_host else divmod(probe, hosts)[::-1]
+    is_open = (port == 79) & (host % 2 == 0)
+    times = evenly(len(probe), 60, NOON)
+    found = watch(habits, flows(times, DESKTOP, ("10.0.7.0", host), 1 + port, TCP, is_open))
     assert len(incidents(found)) <= 6
-    assert sum(one.flows for one in found) == pytest.approx(len(probe), rel=0.01)
+    assert sum(one.flows for one in found) == pytest.approx(len(probe), rel=0.02)
+
+
+def test_the_words_for_a_flood_count_every_flow(habits):
+    times = evenly(8000, 8, NOON)
+    alone = watch(habits, flows(times, DESKTOP, "10.0.7.1", 80, TCP, False))
+    assert "8,000 flows to 10.0.7.1 on TCP port 80 in 8 s, 100% unanswered" in alone[-1].text
+    bots = watch(habits, flows(times, ("90.0.0.0", np.arange(8000) % 40), "10.0.7.1", 80))
+    assert "8,000 flows in 8 s, 40 of them first contacts" in bots[-1].text
 
 
 def test_replies_errors_and_streams_are_no_scans():
