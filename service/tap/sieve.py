@@ -4,7 +4,9 @@ A copy that came by another path (VLAN, interface or a hop more) is easy to tell
 an IPv4 ID that its sender does not repeat. Otherwise it looks just like a duplicate ACK. But a
 mirror copies every packet, from a flow's first on, and each only once. So such a repeat counts as
 a copy only in a direction that has had copies from its start, or two packets running in pairs.
-And what keeps coming by one path is no copy: it is a flood, or a capture replayed in a loop.
+
+Floods and looped replays repeat packets too. So by one path, what keeps coming is no copy, and
+neither is what comes far behind, unless the tap has lately had copies close behind.
 """
 
 from __future__ import annotations
@@ -35,6 +37,8 @@ from oddflow.traffic.reasons import DUPLICATE, OWN_TRAFFIC, TRUNCATED
 # Longer than a switch holds a copy, and shorter than a retransmission timer.
 COPY_NS = 10_000_000
 MOST_HOPS = 2
+CLOSE_PACKETS = 64
+LATELY_NS = 60 * 10**9
 MOST_REPEATS = 8  # by one path; a mirror makes 7 of an ACK and its three duplicates
 COMPARED_BYTES = 96  # after the IP header; the transport checksum stands for the rest
 PLACES = 1 << 15  # in each table; a newcomer takes the place
@@ -46,6 +50,7 @@ RECENT = np.dtype(
         ("time_ns", "i8"),
         ("path", "u4"),
         ("number", "u4"),  # in its direction, from 0
+        ("place", "u4"),  # among all packets
         ("ttl", "u1"),
         ("repeat", "u1"),
         ("repeats", "u1"),  # by its own path, kept or not
@@ -62,6 +67,7 @@ DIRECTION = np.dtype(
         ("ip_id", "u4"),
     ]
 )
+MIRROR = np.dtype([("packets", "u4"), ("active_until_ns", "i8")], align=True)
 OWN = np.dtype([("client", "i8", 2), ("server", "i8", 2), ("version", "i8"), ("port", "i8")])
 # Of the packets since the last look: how many were cut short, and the most bytes that one had.
 CUTS = np.dtype([("cut", "i8"), ("longest", "i8")])
@@ -97,7 +103,7 @@ def _digest(ip: Bytes, start: int, digest: int) -> int:
 
 
 @inline
-def _is_copy(packet: Record, ip: Bytes, recent: Records, directions: Records) -> bool:
+def _is_copy(packet: Record, ip: Bytes, recent: Records, directions: Records, tap: Record) -> bool:
     key = fold(fold(packet.a0, packet.b0), packet.rest << 1 | packet.side)
     if packet.rest >> 40 & 0xFF == 4:
         ip_id, ttl = be16(ip, 4), u8(ip, 8)
@@ -115,14 +121,18 @@ def _is_copy(packet: Record, ip: Bytes, recent: Records, directions: Records) ->
     if repeat and hops <= MOST_HOPS and (hops or path != first.path):
         return True
     first.repeats = min(first.repeats, MOST_REPEATS) + 1 if repeat else 0
-    first.time_ns = packet.time_ns
-    if repeat and first.repeats <= MOST_REPEATS:
+    tap.packets += 1
+    close = (tap.packets - first.place) & 0xFFFFFFFF <= CLOSE_PACKETS
+    first.time_ns, first.place = packet.time_ns, tap.packets
+    if 0 < first.repeats <= MOST_REPEATS and (close or packet.time_ns < tap.active_until_ns):
         bare_ack = packet.flags == ACK and packet.payload_at == packet.length
         second_pair = first.number == direction.paired and not first.repeat
         mirrored = direction.copied > 0 or (second_pair if first.number else not bare_ack)
         mirrored &= not packet.to_group  # discovery protocols send each message twice on purpose
         if not hops and (first.unique or (mirrored and first.number >= direction.copied)):
             direction.copied = max(direction.copied, first.number + 1)
+            if close:
+                tap.active_until_ns = packet.time_ns + LATELY_NS
             return True
         if not first.repeat:
             direction.paired = direction.packets + 1
@@ -142,6 +152,7 @@ def sift(
     ports: Bytes,
     recent: Records,
     directions: Records,
+    mirror: Records,
     cuts: Records,
 ) -> None:
     seen = cuts[0]
@@ -156,7 +167,7 @@ def sift(
         ip = data[packet.at : packet.at + packet.captured]
         if _is_own(packet, own, ports):
             packet.skip = OWN_TRAFFIC
-        elif packet.time_ns != NO_TIME and _is_copy(packet, ip, recent, directions):
+        elif packet.time_ns != NO_TIME and _is_copy(packet, ip, recent, directions, mirror[0]):
             packet.skip = DUPLICATE
 
 
@@ -164,11 +175,12 @@ class TapSieve:
     def __init__(self) -> None:
         self._recent = np.zeros(PLACES, RECENT)
         self._directions = np.zeros(PLACES, DIRECTION)
+        self._mirror = np.zeros(1, MIRROR)
         self.cuts = np.zeros(1, CUTS)
         self.leave_out([])
 
     def __call__(self, data: Bytes, packets: Records) -> None:
-        sift(data, packets, *self._own, self._recent, self._directions, self.cuts)
+        sift(data, packets, *self._own, self._recent, self._directions, self._mirror, self.cuts)
 
     def leave_out(self, connections: Iterable[Connection]) -> None:
         """Any thread may call this."""

@@ -168,6 +168,15 @@ def test_a_flood_of_one_packet_is_no_mirror(ident, gap):
     assert skipped((number * gap, syn) for number in range(1000))["duplicate"] <= 8
 
 
-def test_a_short_capture_that_is_replayed_in_a_loop_is_no_mirror():
-    queries = [ethernet(ip(CLIENT, SERVER, udp(1, 53, b"query"), ident=n)) for n in range(1, 21)]
-    assert skipped(queries * 200)["duplicate"] <= 8 * len(queries)
+def queries(count):
+    return [ethernet(ip(CLIENT, SERVER, udp(1, 53, b"query"), ident=n + 1)) for n in range(count)]
+
+
+def test_a_capture_that_is_replayed_in_a_loop_is_no_mirror():
+    assert skipped(queries(100) * 20) == {}
+    assert skipped(queries(20) * 200)["duplicate"] <= 8 * 20
+
+
+def test_a_mirrors_copies_may_fall_far_behind():
+    first, *queued = queries(101)
+    assert skipped([first, first, *queued, *queued])["duplicate"] >= 99  # two may share a place
