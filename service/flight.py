@@ -32,14 +32,19 @@ class Flight:
         self._bus = bus
         self._metrics = metrics
         self._inbox = uuid4().hex
+        self._reply_to = self._inbox
         self._numbers = count()
         self._audit_due = time.monotonic() + AUDIT_SECONDS
 
     def add(self, lane: Queue, body: bytes) -> str:
         """Returns the batch's ticket."""
         ticket = f"{self._inbox}-{next(self._numbers)}"
-        self.sent[ticket] = Sent(Message(ticket, self._inbox, body), lane)
+        self.sent[ticket] = Sent(Message(ticket, self._reply_to, body), lane)
         return ticket
+
+    def want_no_replies(self) -> None:
+        """To later batches. They would lie on the bus, outside its limits, until they expire."""
+        self._reply_to = ""
 
     def put(self) -> None:
         for sent in self.sent.values():

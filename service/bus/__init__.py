@@ -65,7 +65,7 @@ class OverloadError(OddflowError):
 @dataclass(frozen=True)
 class Message:
     ticket: str  # unique to the batch, and the same when it is sent again
-    inbox: str  # where the reply goes
+    inbox: str  # where the reply goes; empty if none is wanted
     body: bytes
 
 

@@ -110,7 +110,7 @@ class MemoryBus:
             if state.lease_ends.pop(delivery.entry, None) is None:
                 return False
             state.remove(delivery.entry)
-            if reply:
+            if reply and delivery.message.inbox:
                 self._reply(delivery.message.inbox, reply)
             if forward:
                 self._append(forward[0], Message(delivery.message.ticket, "", forward[1]))

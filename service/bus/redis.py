@@ -194,6 +194,7 @@ class RedisBus:
         forward: tuple[Queue, bytes] | None = None,
     ) -> bool:
         keys = [SIZES, _stream(delivery.queue), _inbox(delivery.message.inbox)]
+        reply = reply if delivery.message.inbox else b""
         values: list[Word] = [GROUP, delivery.entry, -size, reply, int(INBOX_SECONDS)]
         blob = ""
         if forward:

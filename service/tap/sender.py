@@ -100,6 +100,7 @@ class Sender:
     def hand_over(self, seconds: float) -> None:
         """Put all that is left on the bus, which may stall for so long, and wait for no result."""
         self._batch_flows = max(self._batch_flows, LIVE_BATCH)
+        self._flight.want_no_replies()
         try:
             if self._batches:
                 persist(lambda: self._flight.audit(now=True), seconds)

@@ -9,6 +9,7 @@ from oddflow.service.bus import (
     SET_ASIDE_BYTES,
     SET_ASIDE_LIMIT,
     Group,
+    Message,
     OverloadError,
     Queue,
 )
@@ -135,6 +136,13 @@ def test_the_room_in_bytes_is_exact_and_comes_back(make_bus):
     with pytest.raises(OverloadError):
         bus.put(Queue.FILE, message(5, 501))
     bus.put(Queue.FILE, message(5, 500))
+
+
+def test_a_message_with_no_inbox_gets_no_reply(make_bus):
+    bus = make_bus()
+    bus.put(Queue.TAP, Message("ticket", "", b"body"))
+    assert bus.finish(bus.take(LANES)[0], b"reply")
+    assert bus.replies("") == []
 
 
 def test_a_batch_larger_than_the_room_goes_alone(make_bus):
