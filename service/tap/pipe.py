@@ -16,6 +16,7 @@ from oddflow.chunks import STDIN, display_name, peek, read_chunks
 from oddflow.errors import CaptureError, LimitError
 from oddflow.service.loops import log
 from oddflow.service.tap.source import Source
+from oddflow.service.tap.warming import warm_up
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.stream import FlowStream
@@ -33,6 +34,7 @@ def is_live(path: Path, started_ns: int, options: TrafficOptions) -> bool:
     if not (stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)):
         return False
     name, stream = display_name(path), FlowStream(options)
+    warm_up(options)  # now, and not while packets wait
     log.info("capturing from %s once its first packet shows whether it is live", name)
     with suppress(CaptureError, LimitError):  # its reader reports that
         for chunk in peek(path, READ_BYTES):
