@@ -73,6 +73,7 @@ services:
       --port 0 --unixsocket /run/redis/redis.sock --unixsocketperm 666
       --save "" --maxmemory 2gb --maxmemory-policy noeviction
     user: "999:999"
+    mem_limit: 3g
     network_mode: none
     volumes:
       - secrets:/secrets:ro
@@ -85,6 +86,7 @@ services:
   gateway:
     <<: *role
     command: [gateway]
+    mem_limit: 6g # with room for training
     environment:
       <<: *environment
       TMPDIR: /var/lib/oddflow # large uploads wait on disk, not in memory
@@ -97,6 +99,7 @@ services:
   worker: &worker
     <<: *role
     command: [worker]
+    mem_limit: 3g
     environment:
       <<: *environment
       ODDFLOW_METRICS_PORT: "9810"
@@ -112,6 +115,7 @@ services:
       context: .
       target: cuda
     command: [worker, --device=cuda]
+    mem_limit: 8g
     tmpfs: ["/tmp:exec"] # Triton loads the launcher that it compiles there
     deploy:
       resources:
@@ -126,6 +130,7 @@ services:
     profiles: [tap]
     entrypoint: [oddflow-tap]
     command: [capture]
+    mem_limit: 2g
     user: "0:0" # until oddflow-tap gives that up
     cap_add: [NET_RAW, SETUID, SETGID]
     network_mode: host

@@ -35,7 +35,7 @@ def serving(wire, model, *source, **options):
 
 @contextmanager
 def over_redis(wire, model, *source):
-    """Yields `oddflow capture`, with Redis, a worker and a gateway on the same machine."""
+    """Yields `oddflow capture`, with Redis and its `peers`: a gateway and a worker."""
     with tempfile.TemporaryDirectory() as folder, wire.inside(), ExitStack() as stack:
         redis = "--redis", stack.enter_context(RedisServer("redis-server", Path(folder))).url
         roles = [
@@ -48,7 +48,9 @@ def over_redis(wire, model, *source):
         ]
         for role in roles:
             role.wait_for("listening")
-        yield roles[-1]
+        *peers, capture = roles
+        capture.peers = peers
+        yield capture
 
 
 def all_read(wire, role, sent):

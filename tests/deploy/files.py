@@ -43,6 +43,12 @@ def image_environment():
     return dict(pair.split("=", 1) for pair in shlex.split(instructions("ENV")[0]))
 
 
+def gib_for(role):
+    """The memory that the manual says to give it."""
+    manual = (ROOT / "docs" / "deploying.md").read_text()
+    return float(re.search(rf"^\| `{role}` \| ([\d.]+) \|", manual, re.MULTILINE)[1])
+
+
 def alert_rules():
     groups = yaml.safe_load((DEPLOY / "prometheus" / "rules.yml").read_text())["groups"]
     return [rule for group in groups for rule in group["rules"]]

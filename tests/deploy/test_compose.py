@@ -11,6 +11,7 @@ from tests.deploy.files import (
     DEPLOY,
     compose_services,
     dashboards,
+    gib_for,
     image_environment,
     instructions,
     panels,
@@ -49,6 +50,11 @@ def test_every_service_is_confined_and_has_no_secret_of_its_own(services):
         assert service["security_opt"] == ["no-new-privileges:true"]
         for name in service.get("environment", {}):
             assert name.endswith("_FILE") or not ("PASSWORD" in name or "TOKEN" in name)
+
+
+def test_each_role_has_the_memory_that_the_manual_asks_for(services):
+    for name in ("gateway", "worker", "gpu-worker", "tap"):
+        assert int(services[name]["mem_limit"]) > gib_for(services[name]["command"][0]) * 2**30
 
 
 def test_every_command_and_variable_is_known(services, monkeypatch):

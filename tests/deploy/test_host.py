@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import yaml
 
 from oddflow.service.outputs.eve_file import EveFile
-from tests.deploy.files import DEPLOY, output_of, parse
+from tests.deploy.files import DEPLOY, gib_for, output_of, parse
 from tests.deploy.wazuh import level_of
 from tests.service.processes import ODDFLOW, environment
 
@@ -38,6 +38,10 @@ def test_the_units_settings_parse_and_name_its_folders(tmp_path, monkeypatch):
     assert values["interface"] and values["syslog"]
     assert str(values["state"]) == f"/var/lib/{directive('StateDirectory')}"
     assert str(values["eve"]) == f"/var/log/{directive('LogsDirectory')}/eve.json"
+
+
+def test_the_unit_has_the_memory_that_the_manual_asks_for():
+    assert int(directive("MemoryMax").removesuffix("G")) > gib_for("serve")
 
 
 def test_shippers_read_the_file_that_the_unit_writes():

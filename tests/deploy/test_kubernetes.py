@@ -9,7 +9,8 @@ import yaml
 from oddflow.cli import deploy
 from oddflow.service.bus import Message, Queue
 from oddflow.service.bus.redis import RedisBus
-from tests.deploy.files import DEPLOY, image_environment, output_of, parse
+from oddflow.service.tap.worker import FLUSH_SECONDS
+from tests.deploy.files import DEPLOY, gib_for, image_environment, output_of, parse
 from tests.service.redis_server import RedisServer
 
 APPLICATION = """
@@ -92,6 +93,17 @@ def test_every_pod_is_confined_and_limited(pods):
     worker = container_of(pods["worker"])
     assert worker["image"] == "example.org/oddflow:cuda"
     assert worker["resources"]["limits"]["nvidia.com/gpu"] == 1
+
+
+def test_each_role_has_the_memory_that_the_manual_asks_for_and_time_to_stop(pods):
+    for name in ("gateway", "worker", "capture", "shop"):
+        container = container_of(pods[name])
+        limit = int(container["resources"]["limits"]["memory"].removesuffix("Gi"))
+        assert limit > gib_for(container["args"][0])
+        assert (
+            name == "shop"
+            or pods[name]["spec"]["terminationGracePeriodSeconds"] > 2 * FLUSH_SECONDS
+        )
 
 
 def test_the_secret_is_not_here_and_has_every_key_that_is_used(objects):

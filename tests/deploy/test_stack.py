@@ -7,6 +7,7 @@ import re
 import time
 
 import httpx
+import pytest
 
 from tests.conftest import ROOT
 from tests.deploy.files import alert_rules, compose_services, output_of, panels
