@@ -37,7 +37,8 @@ def read_chunks(
 
     With `silences`, a pipe that has nothing gives an empty piece now and then.
     """
-    with closing(Prefetch(_peeked.pop(path, None) or _reads(path, size))) as reads:
+    source = _peeked.pop(path) if path in _peeked else _reads(path, size)
+    with closing(Prefetch(source)) as reads:
         last = False
         while not reads.ended and not last:
             last = stop is not None and stop.is_set()  # one more round takes what is already read
