@@ -28,4 +28,4 @@ class HostFinding:
     flows: int  # since the last report; in the first, all that led to it
     first_ns: int
     last_ns: int
-    examples: NDArray[np.void]  # FLOW: one to a few, from the batch that was just observed
+    examples: NDArray[np.void]  # FLOW: one to a few of the latest

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from oddflow.output import Record
-from oddflow.service.alerts.incident import Incident
+from oddflow.service.alerts.incident import LIKE_SCORES, Incident
 from oddflow.service.alerts.level import DAY_SECONDS
 from oddflow.service.alerts.severity import SEVERE
 from oddflow.service.alerts.subjects import PROBE, PROTOCOL_NUMBERS, Subject
@@ -14,7 +14,6 @@ from oddflow.traffic.protocols import ICMP, ICMPV6
 
 # New software looks odd in the same way on every host that runs it. So many of them are told.
 MOST_ALIKE = 3
-LIKE_RANKS = 1.0
 # A router gives up on a silent address within seconds, and a scan's last flows are reported late.
 ERRORS_LAG_NS = 30 * 10**9
 # Unreachable, too big, time exceeded and bad parameter.
@@ -25,14 +24,13 @@ class Repeats:
     """The last day's alerts for odd flows on the tap, by their service and what was odd."""
 
     def __init__(self) -> None:
-        self._told: dict[tuple[Subject, str], list[tuple[float, float]]] = {}  # times and ranks
+        self._told: dict[tuple[Subject, str], list[tuple[float, float]]] = {}  # times and scores
 
     def is_one(self, incident: Incident, now: float) -> bool:
         if incident.rank >= SEVERE or incident.told or not _can_repeat(incident):
             return False
-        told = self._told.get(_manner(incident), [])
-        alike = [now - at < DAY_SECONDS and incident.rank < rank + LIKE_RANKS for at, rank in told]
-        return sum(alike) >= MOST_ALIKE
+        told, least = self._told.get(_manner(incident), []), incident.score() - LIKE_SCORES
+        return sum(now - at < DAY_SECONDS and score >= least for at, score in told) >= MOST_ALIKE
 
     def note(self, incident: Incident, now: float) -> None:
         if incident.told or not _can_repeat(incident):
@@ -40,7 +38,7 @@ class Repeats:
         manner = _manner(incident)
         # In order of their latest alerts, so that the stale ones are at the front.
         fresh = [each for each in self._told.pop(manner, []) if now - each[0] < DAY_SECONDS]
-        self._told[manner] = [*fresh, (now, incident.rank)]
+        self._told[manner] = [*fresh, (now, incident.score())]
         while now - self._told[oldest := next(iter(self._told))][-1][0] >= DAY_SECONDS:
             del self._told[oldest]
 

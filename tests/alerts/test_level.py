@@ -169,8 +169,9 @@ def test_what_many_hosts_do_at_one_service_alerts_a_few_times_and_hides_nothing(
     scene.see(scene.flows(dest=OUTSIDER, score=6))
     scene.see(scene.flows(score=7, n=100, **clock))
     scene.see(scene.flows(src="10.0.0.67", score=7, **clock), field="size")
+    scene.see(scene.flows(src="10.0.0.68", score=10, **clock))
     scene.wait()
-    assert len(scene.sent) == 6
+    assert len(scene.sent) == 7
 
 
 def test_an_incident_that_grows_lifts_the_level_as_one(scene):
