@@ -111,12 +111,13 @@ def encode_results(ticket: str, model: str, results: Results) -> bytes:
     return _pack(header, [results.flows, *scores, np.asarray(results.anomalous, np.int8)])
 
 
-def encode_failure(ticket: str, error: str) -> bytes:
+def encode_receipt(ticket: str, error: str = "") -> bytes:
+    """A reply without results: to a tap, or for a batch that was set aside."""
     return _pack(ReplyHeader(ticket=ticket, error=error), [])
 
 
 def decode_receipt(body: bytes) -> Receipt:
-    """All that a tap needs of a reply. The reasons of a flood would be millions of objects."""
+    """Of any reply."""
     return _open(body, Receipt)[0]
 
 

@@ -17,7 +17,7 @@ from oddflow.models.results import Results, Thresholds
 from oddflow.rows import concat_results, take_results
 from oddflow.service import messages
 from oddflow.service.bus import ALERTING_LANES, LANES, Bus, Delivery, Queue, UnavailableError
-from oddflow.service.findings import Findings, rows_with_packets, sampled_share
+from oddflow.service.findings import Findings, Origin, rows_with_packets, sampled_share
 from oddflow.service.fleet import WorkerStatus
 from oddflow.service.loops import RETRY_SECONDS, Trouble, log, repeating
 from oddflow.service.metrics import Metrics
@@ -265,7 +265,11 @@ class ScoringWorker:
             heads = work.batch.heads.take(rows)
             findings = Findings(ticket, model, origin, rate, results, rows, heads)
             forward = Queue.FINDINGS, messages.encode_findings(findings)
-        if self._bus.finish(delivery, messages.encode_results(ticket, model, results), forward):
+        if origin is Origin.TAP:
+            reply = messages.encode_receipt(ticket)
+        else:
+            reply = messages.encode_results(ticket, model, results)
+        if self._bus.finish(delivery, reply, forward):
             self._metrics.count_scored(results)
         del self._held[delivery.queue, delivery.entry]
 
@@ -280,7 +284,7 @@ class ScoringWorker:
 
     def _set_aside(self, delivery: Delivery, reason: str, why: str) -> None:
         message = delivery.message
-        reply = messages.encode_failure(message.ticket, f"a batch was set aside: {why}")
+        reply = messages.encode_receipt(message.ticket, f"a batch was set aside: {why}")
         if self._bus.finish(delivery, reply, (Queue.SET_ASIDE, message.body)):
             self._metrics.set_aside.labels(reason).inc()
             log.error("a batch was set aside: %s", why)
