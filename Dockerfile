@@ -33,7 +33,8 @@ CMD ["serve"]
 FROM base AS installed
 ARG TORCH
 ARG NUMBA
-RUN /opt/oddflow/bin/pip install "$TORCH" --index-url https://download.pytorch.org/whl/cpu
+RUN /opt/oddflow/bin/pip install "$TORCH" --index-url https://download.pytorch.org/whl/cpu \
+    || /opt/oddflow/bin/pip install "$TORCH"
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     /opt/oddflow/bin/pip install "$(ls /wheel/*.whl)[cpu]" "$NUMBA"
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from numba import config, njit
+from numba.core import event
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -66,6 +67,27 @@ def _remove_outdated(folder: str, module: str) -> None:
         if _digest(module) not in path.name:
             with suppress(OSError):  # another process may be at it too
                 path.unlink()
+
+
+class _Announcer(event.Listener):  # type: ignore[misc]
+    """Numba calls this when it finds no compiled code for a function."""
+
+    def on_start(self, started: Any) -> None:
+        if started.data["dispatcher"].py_func.__module__.startswith("oddflow."):
+            _announce_once()
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())
+
+
+@cache
+def _announce_once() -> None:
+    """A person at a terminal is told, and so is a service's log. A script is not."""
+    level = logging.WARNING if sys.stderr and sys.stderr.isatty() else logging.INFO
+    logging.getLogger(__name__).log(level, "Compiling for this CPU, once. It can take a minute.")
 
 
 @cache

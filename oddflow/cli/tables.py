@@ -59,9 +59,9 @@ def show_results(records: Sequence[Record]) -> None:
 
 def show_summary(summary: Record) -> None:
     """What was read, what was left out and why. It goes to standard error."""
-    parts = [f"{summary['packets']:,} packets", f"{summary['flows']:,} flows"]
+    parts = [_count(summary["packets"], "packet"), _count(summary["flows"], "flow")]
     if summary["windows"]:
-        parts.append(f"{summary['windows']:,} later windows")
+        parts.append(_count(summary["windows"], "later window"))
     if summary.get("anomalous") is not None:
         parts.append(f"{summary['anomalous']:,} anomalous")
     for key, fate in _FATES.items():
@@ -72,6 +72,10 @@ def show_summary(summary: Record) -> None:
         note(f"Packets skipped: {', '.join(skipped)}")
     for text in summary["notes"]:
         note(text)
+
+
+def _count(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"
 
 
 def _flow_cells(record: Record) -> list[str]:

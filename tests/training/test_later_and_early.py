@@ -228,7 +228,7 @@ def test_commands_show_windows(model_folder, tmp_path, capfd):
     assert any("data is text; usually random-looking" in r["text"] for r in window["reasons"])
     table = run("score", *given)
     assert "WINDOW" in table.out
-    assert "1 flows, 1 later windows, 1 anomalous" in table.err
+    assert "1 flow, 1 later window, 1 anomalous" in table.err
     named = "explain", *given, "--flow", head["flow_id"], "--window"
     assert json.loads(run(*named, 1, "--json").out).items() >= window.items()
     assert "has no window 2" in run(*named, 2).err
