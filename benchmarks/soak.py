@@ -1,12 +1,14 @@
 """The sidecar's memory over time, as root: python -m benchmarks.soak [--minutes N].
 
 `oddflow serve --interface` starts with no model, learns, and then watches. The sample of normal
-traffic is replayed again and again with other addresses, so that no host is ever seen twice. Every
-half minute there is also a scan, an upload, and the requests of an open console.
+traffic is replayed again and again, with each of 40 shifts of its addresses in turn. Every half
+minute there is also a scan, an upload, and the requests of an open console.
 """
 
 import argparse
 import gzip
+import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -19,6 +21,7 @@ from tests.tap.wire import FEED, TAP, Wire
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 SPEED = 15  # times that of the recording
+SHIFTS = 40  # so many that a flow has timed out when its addresses and ports come again
 ROUND_SECONDS = 30
 ROUNDS_A_ROW = 4
 PORTS = 2000
@@ -66,16 +69,21 @@ def main() -> None:
         folder = Path(name)
         normal = folder / "normal"
         normal.write_bytes(gzip.decompress((SAMPLES / "normal.pcap.gz").read_bytes()))
-        options = "--state", folder / "state", "--learn-time", "1m", "--learn-effort", 0.1
-        replay = f"tcpreplay -i {FEED} -K --unique-ip --loop=0 --timer=nano --multiplier={SPEED}"
+        options = "--state", folder / "state", "--learn-time", "3m", "--learn-effort", 0.1
+        replay = f"tcpreplay -i {FEED} -K --unique-ip --loop={SHIFTS} --timer=nano -x {SPEED} $0"
         with wire.role("serve", "--interface", TAP, "--port", 0, *options) as sidecar:
             sidecar.wait_for("listening")
             with wire.inside():
-                feed = subprocess.Popen([*replay.split(), normal], stdout=subprocess.DEVNULL)
+                feed = subprocess.Popen(
+                    ["sh", "-c", f"while {replay}; do :; done", normal],
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    process_group=0,
+                )
             try:
                 late = soak(wire, sidecar, folder, rounds)[rounds // 2 :]
             finally:
-                feed.kill()
+                os.killpg(feed.pid, signal.SIGKILL)
             print(f"\nExit status {sidecar.terminate()}. The log:\n{sidecar.log}")
     slope = np.polyfit(np.arange(len(late)) * ROUND_SECONDS / 60, late, 1)[0]
     print(f"Second half: {min(late):.0f} to {max(late):.0f} MB, trend {slope:+.2f} MB a minute")
