@@ -17,6 +17,11 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 ROOT = Path(__file__).parent.parent
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Parallel processes must name each test alike, and bytes can hold the time, as gzip's do."""
+    return argname if isinstance(val, bytes) else None
+
+
 def _program(name):
     """The path of a program that the tests drive. Its absence is a skip, but never in CI."""
     path = shutil.which(name)
