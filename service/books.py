@@ -7,24 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from oddflow.traffic.heads import PROVISIONAL
+from oddflow.traffic.heads import is_flow, is_window
 
 if TYPE_CHECKING:
     from oddflow.service.metrics import Metrics
 
 SHED, SET_ASIDE = DROP_REASONS = ("shed", "set_aside")
-
-
-def is_flow(flows: NDArray[np.void]) -> NDArray[np.bool_]:
-    """True for the one head that stands for each flow: the final one of its first packets."""
-    chosen: NDArray[np.bool_] = (flows["window"] == 0) & (flows["stage"] != PROVISIONAL)
-    return chosen
-
-
-def is_window(flows: NDArray[np.void]) -> NDArray[np.bool_]:
-    """True for the final head of each later window."""
-    chosen: NDArray[np.bool_] = (flows["window"] != 0) & (flows["stage"] != PROVISIONAL)
-    return chosen
 
 
 class Count(NamedTuple):

@@ -13,7 +13,7 @@ from pathlib import Path
 from oddflow.service import messages
 from oddflow.service.alerts.desk import AlertDesk
 from oddflow.service.alerts.options import AlertOptions
-from oddflow.service.bus import Bus, Delivery, Queue, UnavailableError
+from oddflow.service.bus import ATTEMPTS, Bus, Delivery, Queue, UnavailableError
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.console.recent import RecentFlows
 from oddflow.service.election import Election
@@ -34,8 +34,6 @@ BATCHES_AT_ONCE = 16
 FLUSH_SECONDS = 1.0
 # A batch can come twice when its producer could not tell whether the first sending worked.
 REMEMBERED_BATCHES = 65_536
-# A batch that has outlived the monitor this many times is set aside.
-ATTEMPTS = 3
 
 
 class Monitor:

@@ -18,6 +18,7 @@ from platformdirs import user_state_path
 from oddflow.files import replace_file
 
 DEFAULT_STATE = user_state_path("oddflow")
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def open_state(folder: Path | None) -> Path:
@@ -63,7 +64,7 @@ def unless_full() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in DISK_FULL:
             raise
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from oddflow.models.card import STARTER_NOTE
 from oddflow.models.results import UNJUDGED, Results
-from oddflow.service.books import is_flow, is_window
+from oddflow.traffic.heads import is_flow, is_window
 from oddflow.traffic.stream import Summary
 
 # A flow that is odd again in a later window counts once, unless so many odd flows came between.

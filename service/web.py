@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import socket
 import threading
 import time
@@ -25,6 +24,7 @@ from oddflow.service.bus import OverloadError, UnavailableError
 from oddflow.service.loops import log
 from oddflow.service.metrics import Metrics
 from oddflow.service.pipeline import ModelChangedError
+from oddflow.service.state import DISK_FULL
 from oddflow.settings import SettingsError, clean_token
 
 RETRY_AFTER_SECONDS = 1
@@ -86,7 +86,7 @@ class Listener:
 def status_of(error: Exception) -> int:
     if isinstance(error, RequestError):
         return error.status
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
         return 507
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
 

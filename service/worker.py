@@ -16,7 +16,15 @@ from oddflow.errors import ModelError
 from oddflow.models.results import Results, Thresholds
 from oddflow.rows import concat_results, take_results
 from oddflow.service import messages
-from oddflow.service.bus import ALERTING_LANES, LANES, Bus, Delivery, Queue, UnavailableError
+from oddflow.service.bus import (
+    ALERTING_LANES,
+    ATTEMPTS,
+    LANES,
+    Bus,
+    Delivery,
+    Queue,
+    UnavailableError,
+)
 from oddflow.service.findings import Findings, Origin, rows_with_packets, sampled_share
 from oddflow.service.fleet import WorkerStatus
 from oddflow.service.loops import RETRY_SECONDS, Trouble, log, repeating
@@ -29,8 +37,6 @@ if TYPE_CHECKING:
     from oddflow.models.model import Model
     from oddflow.service.learning.supply import ModelSupply
 
-# A batch is set aside after failing, or outliving its worker, this many times.
-ATTEMPTS = 3
 # How long a batch that would not fill one call of the model waits for company.
 LINGER_SECONDS = 0.001
 IDLE_SECONDS = 0.25

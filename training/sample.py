@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from oddflow.models.folder import Arrays
 from oddflow.models.hosts.habits import HabitLearner
-from oddflow.traffic.heads import PROVISIONAL, Heads
+from oddflow.traffic.heads import Heads, is_flow
 from oddflow.training import holdout
 
 MOST_WINDOWS = 10_000
@@ -64,7 +64,7 @@ class Sample:
         habits = HabitLearner()
         for heads in batches:
             habits.add(heads.flows)
-            flows.enter(heads, np.flatnonzero(_are_final_heads(heads)))
+            flows.enter(heads, np.flatnonzero(is_flow(heads.flows)))
             windows.enter(heads, np.flatnonzero(heads.flows["window"]))
         drawn = Heads.concat([flows.winners(), windows.winners()])
         in_time = drawn.take(np.argsort(drawn.flows["start_ns"], kind="stable"))
@@ -73,7 +73,7 @@ class Sample:
     @cached_property
     def flows(self) -> Heads:
         """The final head of each flow, and no window."""
-        return self.heads.where(_are_final_heads(self.heads))
+        return self.heads.where(is_flow(self.heads.flows))
 
     @cached_property
     def windows(self) -> Heads:
@@ -104,8 +104,3 @@ class Sample:
         """The heads and windows that are not held out."""
         windows = self.window_split.learned if self.window_split else self.windows
         return Heads.concat([self.split.learned, windows])
-
-
-def _are_final_heads(heads: Heads) -> NDArray[np.bool_]:
-    final: NDArray[np.bool_] = (heads.flows["window"] == 0) & (heads.flows["stage"] != PROVISIONAL)
-    return final

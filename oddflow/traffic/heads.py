@@ -57,6 +57,18 @@ def first_seen(flows: NDArray[np.void]) -> NDArray[np.bool_]:
     return first
 
 
+def is_flow(flows: NDArray[np.void]) -> NDArray[np.bool_]:
+    """True for the one head that stands for each flow: the final one of its first packets."""
+    chosen: NDArray[np.bool_] = (flows["window"] == 0) & (flows["stage"] != PROVISIONAL)
+    return chosen
+
+
+def is_window(flows: NDArray[np.void]) -> NDArray[np.bool_]:
+    """True for the final head of each later window."""
+    chosen: NDArray[np.bool_] = (flows["window"] != 0) & (flows["stage"] != PROVISIONAL)
+    return chosen
+
+
 @dataclass(frozen=True)
 class Heads:
     """`flows[i]` owns `packets[i]`, whose unused slots are zero.

@@ -15,6 +15,8 @@ from oddflow.errors import OddflowError
 
 # How long a silent consumer keeps its messages and its place among the members.
 LEASE_SECONDS = 6.0
+# A message is set aside after failing, or outliving its consumer, this many times.
+ATTEMPTS = 3
 # Replies that nobody collects are dropped after this long.
 INBOX_SECONDS = 300.0
 # Each bus has a limit in bytes. This one bounds what many tiny messages cost beyond their bytes.

@@ -24,11 +24,12 @@ from oddflow.service.learning.options import LearningOptions
 from oddflow.service.learning.parcel import Parcel
 from oddflow.service.learning.progress import clock_time, in_words, progress_of
 from oddflow.service.learning.refusals import Refusals
-from oddflow.service.learning.saving import SaveSchedule, Saving
+from oddflow.service.learning.saving import SaveSchedule
 from oddflow.service.learning.shelf import Shelf
 from oddflow.service.learning.status import Display, KeptModel, Learning, State
 from oddflow.service.loops import log, repeating
 from oddflow.service.metrics import Metrics
+from oddflow.service.saving import Saving
 from oddflow.service.thresholds import Override, newest_override
 
 STEP_SECONDS = 0.5

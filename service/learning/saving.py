@@ -1,14 +1,11 @@
-"""When the state of learning is written, and what a full disk does to that."""
+"""When the state of learning is written."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from oddflow.service.learning.memory import Memory
-from oddflow.service.loops import Trouble
-from oddflow.service.metrics import Metrics
+from oddflow.service.saving import Saving
 
 # Saves grow rarer as a run grows longer: a kill loses a twentieth of it, up to the limits below.
 # They also take no more than a twentieth of the time.
@@ -16,24 +13,6 @@ SAVE_SHARE = 0.05
 LONGEST_SLOT_PAUSE_SECONDS = 60.0
 # The habits are written whole, and can be tens of megabytes. Each minute, that wears out a disk.
 LONGEST_TOTALS_PAUSE_SECONDS = 900.0
-
-
-class Saving:
-    """A full disk is logged once and counted, and the next call tries again."""
-
-    def __init__(self, what: str, metrics: Metrics) -> None:
-        self._errors = metrics.write_errors.labels(what)
-        self._trouble = Trouble(f"saving the {what}")
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self._errors.inc()
-            self._trouble.report(error)
-        else:
-            self._trouble.clear()
 
 
 class SaveSchedule:

@@ -11,8 +11,8 @@ from pydantic import BaseModel, ValidationError
 
 from oddflow.chunks import display_name
 from oddflow.files import replace_file
-from oddflow.service.loops import Trouble
 from oddflow.service.metrics import Metrics
+from oddflow.service.saving import Saving
 from oddflow.settings import SettingsError
 
 VERSION = 1
@@ -73,8 +73,7 @@ class PositionFile:
         self._path = state / f"follow-{digest}.json"
         self._folder = folder
         self._lock = FileLock(self._path.with_suffix(".lock"), thread_local=False)
-        self._errors = metrics.write_errors.labels("position")
-        self._trouble = Trouble("saving the position")
+        self._saving = Saving("position", metrics)
 
     def open(self) -> Position:
         try:
@@ -92,14 +91,10 @@ class PositionFile:
         self._lock.release()
 
     def save(self, text: bytes) -> bool:
-        try:
+        with self._saving():
             replace_file(self._path, text)
-        except OSError as error:
-            self._errors.inc()
-            self._trouble.report(error)
-            return False
-        self._trouble.clear()
-        return True
+            return True
+        return False
 
     def _load(self) -> Position:
         try:

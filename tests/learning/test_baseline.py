@@ -13,8 +13,9 @@ from oddflow.service.learning.baseline import MOST_SLOTS, Baseline
 from oddflow.service.learning.memory import TOTALS, Memory
 from oddflow.service.learning.options import LearningOptions
 from oddflow.service.learning.progress import in_words, progress_of
-from oddflow.service.learning.saving import SaveSchedule, Saving
+from oddflow.service.learning.saving import SaveSchedule
 from oddflow.service.metrics import Metrics
+from oddflow.service.saving import Saving
 from oddflow.settings import SettingsError
 from oddflow.traffic.heads import FINAL, PROVISIONAL, REVISED, Heads
 from tests.learning.tap import DAY, HOUR, MINUTE, changed, damage, flows_at, judged, seconds_of
