@@ -15,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from oddflow.service.alerts.history import MOST_INCIDENTS
-from oddflow.service.alerts.search import Search
+from oddflow.service.monitor.alerts.history import MOST_INCIDENTS
+from oddflow.service.monitor.alerts.search import Search
 from oddflow.traffic.heads import PROVISIONAL, REVISED
 from tests.alerts.scenes import START, Scene, Scored, false_alarms, findings_of, hosts
 

@@ -13,7 +13,7 @@ from itertools import count
 from pathlib import Path
 
 from benchmarks.tap import all_read, over_redis, serving
-from oddflow.service.tap.options import TapOptions
+from oddflow.service.capture.options import TapOptions
 from tests.packets import CLIENT, SERVER, connection, ethernet, ip, pcap, tcp, udp
 from tests.service.processes import START_SECONDS, wait_until
 from tests.tap.wire import TAP, Wire

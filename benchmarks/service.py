@@ -29,9 +29,9 @@ from oddflow.models.results import DETECTORS, Results, Thresholds
 from oddflow.service import roles
 from oddflow.service.bus import Queue
 from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.bus.producer import Pipeline
 from oddflow.service.bus.redis import RedisBus
 from oddflow.service.metrics import Metrics
-from oddflow.service.pipeline import Pipeline
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
 from tests.service.doubles import Card, gateway_on, worker_on

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from oddflow.errors import OddflowError
 
 if TYPE_CHECKING:
-    from oddflow.service.learning.lesson import Lesson, Plan, Report
+    from oddflow.service.monitor.learning.lesson import Lesson, Plan, Report
 
 NICENESS = 10
 # Where each network's training starts and ends in the whole. Calibration takes the rest.
@@ -29,7 +29,7 @@ def main(folder: Path) -> int:
 
     from oddflow.models.engines import choose_device
     from oddflow.models.folder import MANIFEST
-    from oddflow.service.learning.lesson import MODEL, PLAN, RIVAL, Lesson, Plan, Report
+    from oddflow.service.monitor.learning.lesson import MODEL, PLAN, RIVAL, Lesson, Plan, Report
 
     try:
         plan, lesson = Plan.model_validate_json((folder / PLAN).read_bytes()), Lesson.read(folder)
@@ -60,7 +60,7 @@ def _give_way() -> None:
 
 def _train(out: Path, plan: Plan, lesson: Lesson, device: str) -> None:
     from oddflow.models.presets import PRESETS
-    from oddflow.service.learning.lesson import Report
+    from oddflow.service.monitor.learning.lesson import Report
     from oddflow.training.sample import Sample
     from oddflow.training.train import Trainer, Watcher
 
@@ -81,7 +81,7 @@ def _try_out(folder: Path, plan: Plan, lesson: Lesson, device: str) -> None:
     from oddflow.files import replace_file
     from oddflow.models.model import load
     from oddflow.models.results import Thresholds
-    from oddflow.service.learning.lesson import MODEL, RIVAL, TRIAL, Flagged, Trial
+    from oddflow.service.monitor.learning.lesson import MODEL, RIVAL, TRIAL, Flagged, Trial
     from oddflow.traffic.heads import Heads
 
     models = [load(folder / name, device) for name in (RIVAL, MODEL)]

@@ -22,8 +22,8 @@ from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Met
 from prometheus_client.registry import Collector
 
 from oddflow.models.results import DETECTORS, Results
-from oddflow.service.books import Books, Count
 from oddflow.service.bus import Bus, UnavailableError
+from oddflow.service.counters import Books, Count
 from oddflow.traffic.heads import is_flow, is_window
 from oddflow.traffic.reasons import REASONS
 

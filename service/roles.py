@@ -15,13 +15,13 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from oddflow.service.bus import Bus, UnavailableError
+from oddflow.service.bus.connections import OwnConnections
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.loops import log, repeating
 from oddflow.service.metrics import Metrics
-from oddflow.service.tap.connections import OwnConnections
+from oddflow.service.runtime import log, repeating
 
 if TYPE_CHECKING:
-    from oddflow.service.worker import ScoringWorker
+    from oddflow.service.worker.loop import ScoringWorker
 
 # Python's default of 5 ms would stall the scoring thread behind JSON at every call into a GPU.
 SWITCH_SECONDS = 0.0005

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from oddflow.service.loops import Trouble
 from oddflow.service.metrics import Metrics
+from oddflow.service.runtime import Trouble
 
 
 class Saving:

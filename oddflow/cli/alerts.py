@@ -3,13 +3,13 @@
 from oddflow.cli.options import StateOption
 from oddflow.cli.terminal import note
 from oddflow.errors import OddflowError
-from oddflow.service.outputs.options import OutputOptions
+from oddflow.service.monitor.outputs.options import OutputOptions
 
 
 def test_alert(outputs: OutputOptions, state: StateOption = None) -> None:
     """Send one test alert to each output. Give it the service's settings."""
-    from oddflow.service.outputs.delivery import receivers
-    from oddflow.service.outputs.trial import trial_event
+    from oddflow.service.monitor.outputs.delivery import receivers
+    from oddflow.service.monitor.outputs.trial import trial_event
     from oddflow.service.state import DEFAULT_STATE, open_state
 
     file, remote = receivers(open_state(state or DEFAULT_STATE), outputs)

@@ -127,9 +127,9 @@ def _score_locally(
     from oddflow.captures import CaptureReader
     from oddflow.models.model import load
     from oddflow.models.results import Thresholds
-    from oddflow.service.backlog import Backlog
-    from oddflow.service.pacing import Pace
-    from oddflow.service.tally import Tally
+    from oddflow.service.bus.backlog import Backlog
+    from oddflow.service.bus.summary import Tally
+    from oddflow.service.worker.pacing import Pace
 
     model = load(folder, device.value)
     thresholds = Thresholds(rate) if rate else Thresholds()

@@ -19,22 +19,22 @@ from oddflow.cli.service_options import (
     ScoringOptions,
 )
 from oddflow.errors import OddflowError
-from oddflow.service.alerts.options import AlertOptions
-from oddflow.service.learning.options import LearningOptions
-from oddflow.service.limits import MEBIBYTE
-from oddflow.service.outputs.options import OutputOptions
-from oddflow.service.tap.options import TapOptions, check_tap
+from oddflow.service.capture.options import TapOptions, check_tap
+from oddflow.service.gateway.limits import MEBIBYTE
+from oddflow.service.monitor.alerts.options import AlertOptions
+from oddflow.service.monitor.learning.options import LearningOptions
+from oddflow.service.monitor.outputs.options import OutputOptions
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from oddflow.service.bus import Bus
+    from oddflow.service.bus.connections import OwnConnections
+    from oddflow.service.capture.live import Tap
     from oddflow.service.gateway.core import Gateway
+    from oddflow.service.http import Listener
     from oddflow.service.metrics import Metrics
-    from oddflow.service.tap.connections import OwnConnections
-    from oddflow.service.tap.live import Tap
-    from oddflow.service.web import Listener
-    from oddflow.service.worker import ScoringWorker
+    from oddflow.service.worker.loop import ScoringWorker
 
 
 def serve(
@@ -56,8 +56,8 @@ def serve(
 
     from oddflow.service import roles
     from oddflow.service.gateway.app import answering
+    from oddflow.service.http import Listener
     from oddflow.service.state import open_state
-    from oddflow.service.web import Listener
 
     listener = Listener.bind(http.host, http.port, http.token)
     bus, metrics = roles.start(redis)
@@ -89,8 +89,8 @@ def gateway(
     """Answer HTTP, keep alerts and learn, for workers on Redis."""
     from oddflow.service import roles
     from oddflow.service.gateway.app import answering
+    from oddflow.service.http import Listener
     from oddflow.service.state import open_state
-    from oddflow.service.web import Listener
 
     listener = Listener.bind(http.host, http.port, http.token)
     bus, metrics = roles.start(redis)
@@ -156,9 +156,9 @@ def capture(
 
     from oddflow.cli.tables import show_summary
     from oddflow.service import roles
-    from oddflow.service.fleet import Fleet
-    from oddflow.service.tap.pipe import is_live
-    from oddflow.service.tap.worker import CaptureWorker
+    from oddflow.service.bus.workers import Fleet
+    from oddflow.service.capture.pipe import is_live
+    from oddflow.service.capture.worker import CaptureWorker
 
     listener = _metrics_listener(host, metrics_port, token)
     bus, metrics = roles.start(redis)
@@ -187,8 +187,8 @@ def _tap(
 ) -> "Tap | None":
     if not (options.interface or options.follow or pipes):
         return None
-    from oddflow.service.tap.choice import source_for
-    from oddflow.service.tap.live import Tap
+    from oddflow.service.capture.choice import source_for
+    from oddflow.service.capture.live import Tap
 
     traffic = traffic_options(tzsp_ports)
     source = source_for(options, pipes, state, metrics, traffic)
@@ -205,7 +205,7 @@ def _gateway(
     outputs: OutputOptions,
 ) -> "Gateway":
     from oddflow.service.gateway.core import Gateway
-    from oddflow.service.monitor import Monitor
+    from oddflow.service.monitor.loop import Monitor
 
     monitor = Monitor(bus, state, metrics, alerting, learning, outputs)
     front = Gateway(bus, state, metrics, traffic_options(http.tzsp_ports), http.limits, monitor)
@@ -215,8 +215,8 @@ def _gateway(
 
 def _worker(bus: "Bus", metrics: "Metrics", scoring: ScoringOptions) -> "ScoringWorker":
     from oddflow.models.results import DEFAULT_FALSE_ALARM_RATE
-    from oddflow.service.learning.supply import ModelSupply
-    from oddflow.service.worker import ScoringWorker
+    from oddflow.service.worker.loader import ModelSupply
+    from oddflow.service.worker.loop import ScoringWorker
 
     supply = ModelSupply(bus, metrics, scoring.model, scoring.device.value, scoring.onnx_cuda)
     return ScoringWorker(bus, supply, scoring.false_alarm_rate or DEFAULT_FALSE_ALARM_RATE, metrics)
@@ -225,7 +225,7 @@ def _worker(bus: "Bus", metrics: "Metrics", scoring: ScoringOptions) -> "Scoring
 def _metrics_listener(host: str, port: int | None, token: str | None) -> "Listener | None":
     if port is None:
         return None
-    from oddflow.service.web import Listener
+    from oddflow.service.http import Listener
 
     return Listener.bind(host, port, token)
 
@@ -235,6 +235,6 @@ def _reporting(
 ) -> AbstractContextManager[None]:
     if listener is None:
         return nullcontext()
-    from oddflow.service.web import base_app, serving
+    from oddflow.service.http import base_app, serving
 
     return serving(base_app(metrics, check_ready), listener)

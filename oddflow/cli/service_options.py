@@ -14,7 +14,7 @@ from oddflow.cli.options import (
     TokenOption,
     TzspPortsOption,
 )
-from oddflow.service.limits import MEBIBYTE, Limits
+from oddflow.service.gateway.limits import MEBIBYTE, Limits
 
 LOOPBACK = "127.0.0.1"
 PORT = 8000

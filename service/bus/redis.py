@@ -33,7 +33,7 @@ from oddflow.service.bus import (
 )
 from oddflow.service.bus.login import SOCKET_SECONDS, Address, Login
 from oddflow.service.bus.nodes import NodeError, Nodes, Word
-from oddflow.service.loops import log
+from oddflow.service.runtime import log
 from oddflow.settings import SettingsError
 
 PREFIX = "{oddflow}:"

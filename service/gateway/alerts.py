@@ -10,12 +10,12 @@ from starlette.concurrency import run_in_threadpool
 
 from oddflow.dissection import pcap_of
 from oddflow.output import Record
-from oddflow.service.alerts import schemas
-from oddflow.service.alerts.desk import AlertDesk
-from oddflow.service.alerts.search import Search
 from oddflow.service.gateway.core import Gateway
 from oddflow.service.gateway.routing import json_body, problems, read_json
-from oddflow.service.web import RequestError
+from oddflow.service.http import RequestError
+from oddflow.service.monitor.alerts import schemas
+from oddflow.service.monitor.alerts.desk import AlertDesk
+from oddflow.service.monitor.alerts.search import Search
 from oddflow.settings import SettingsError
 
 PCAP = "application/vnd.tcpdump.pcap"

@@ -12,17 +12,17 @@ from starlette.concurrency import run_in_threadpool
 
 from oddflow.lines import JSON_LINES
 from oddflow.models.results import DETECTORS
-from oddflow.service.console.routes import console_routes
+from oddflow.service.bus.taps import TapStatus, taps_on
 from oddflow.service.gateway import schemas
 from oddflow.service.gateway.alerts import alert_routes
+from oddflow.service.gateway.console import console_routes
 from oddflow.service.gateway.core import Gateway
 from oddflow.service.gateway.jobs import Job
 from oddflow.service.gateway.models import model_routes
 from oddflow.service.gateway.routing import CAPTURE_BODY, json_body, problems, read_json
 from oddflow.service.gateway.spool import IN_MEMORY_BYTES
 from oddflow.service.gateway.uploads import Chunk, in_thread, read_upload
-from oddflow.service.tap.status import TapStatus, taps_on
-from oddflow.service.web import (
+from oddflow.service.http import (
     Listener,
     RequestError,
     base_app,

@@ -15,15 +15,15 @@ from typing import Any
 from oddflow.models.hosts import watch
 from oddflow.service.bus import ALERTING_LANES, Bus, OverloadError, Queue, UnavailableError
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.fleet import Fleet
+from oddflow.service.bus.thresholds import ThresholdStore
+from oddflow.service.bus.workers import Fleet
 from oddflow.service.gateway.jobs import Backend, Capture, Job
+from oddflow.service.gateway.limits import Limits
 from oddflow.service.gateway.streams import Streams
 from oddflow.service.gateway.uploads import Chunk
-from oddflow.service.limits import Limits
-from oddflow.service.loops import persist, repeating
 from oddflow.service.metrics import Metrics
-from oddflow.service.monitor import Monitor
-from oddflow.service.thresholds import ThresholdStore
+from oddflow.service.monitor.loop import Monitor
+from oddflow.service.runtime import persist, repeating
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.records import flow_records
 from oddflow.traffic.stream import FlowStream

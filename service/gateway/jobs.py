@@ -12,15 +12,14 @@ import orjson
 from oddflow.errors import OddflowError
 from oddflow.output import result_lines
 from oddflow.rows import take_results
-from oddflow.service import messages
-from oddflow.service.bus import Bus, Message, Queue
-from oddflow.service.findings import Findings, Origin
-from oddflow.service.fleet import Fleet
+from oddflow.service.bus import Bus, Message, Queue, messages
+from oddflow.service.bus.findings import Findings, Origin
+from oddflow.service.bus.producer import Pipeline
+from oddflow.service.bus.summary import Tally
+from oddflow.service.bus.workers import Fleet
 from oddflow.service.gateway.spool import Spool
 from oddflow.service.gateway.uploads import Chunk
 from oddflow.service.metrics import Metrics, TrafficMeter
-from oddflow.service.pipeline import Pipeline
-from oddflow.service.tally import Tally
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.stream import FlowStream

@@ -10,9 +10,9 @@ from pydantic import BaseModel, Field
 from oddflow.service.bus import UnavailableError
 from oddflow.service.gateway.core import Gateway
 from oddflow.service.gateway.routing import problems
-from oddflow.service.learning.learner import NotNowError
-from oddflow.service.learning.status import Learning
-from oddflow.service.web import RequestError
+from oddflow.service.http import RequestError
+from oddflow.service.monitor.learning.learner import NotNowError
+from oddflow.service.monitor.learning.status import Learning
 
 
 class Worker(BaseModel):

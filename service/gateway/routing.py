@@ -6,7 +6,7 @@ from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
 from oddflow.service.gateway.uploads import limited_body
-from oddflow.service.web import Problem, RequestError, first_fault
+from oddflow.service.http import Problem, RequestError, first_fault
 
 LARGEST_JSON_BYTES = 1 << 16
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from oddflow.service.bus import OverloadError, UnavailableError
 from oddflow.service.gateway.jobs import Capture, Job
 from oddflow.service.gateway.uploads import Chunk
+from oddflow.service.http import RequestError
 from oddflow.service.metrics import Metrics
-from oddflow.service.web import RequestError
 
 # How long a chunk waits for the one before it, or a repeat for its first sending.
 TURN_SECONDS = 30.0

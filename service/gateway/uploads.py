@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from oddflow.errors import LimitError
 from oddflow.service.gateway.spool import Spool
-from oddflow.service.web import RequestError
+from oddflow.service.http import RequestError
 
 SILENCE_SECONDS = 60.0
 MOST_FILES = 256

@@ -10,12 +10,12 @@ import numpy as np
 
 from oddflow.models.hosts.finding import HostFinding
 from oddflow.models.results import Results
-from oddflow.service.alerts.desk import AlertDesk
-from oddflow.service.alerts.options import AlertOptions
-from oddflow.service.alerts.search import Search
+from oddflow.service.bus.findings import Findings, Origin
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.findings import Findings, Origin
 from oddflow.service.metrics import Metrics
+from oddflow.service.monitor.alerts.desk import AlertDesk
+from oddflow.service.monitor.alerts.options import AlertOptions
+from oddflow.service.monitor.alerts.search import Search
 from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, Heads
 
 START = 1_800_000_000

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from oddflow.models.hosts.watch import HostWatch
-from oddflow.service.alerts import intake
-from oddflow.service.findings import Origin
+from oddflow.service.bus.findings import Origin
+from oddflow.service.monitor.alerts import intake
 from oddflow.traffic.heads import PROVISIONAL, REVISED
 from tests.alerts.scenes import (
     HOST,

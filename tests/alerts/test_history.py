@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from oddflow.errors import OddflowError
-from oddflow.service.alerts import history
-from oddflow.service.alerts.ledger import Ledger
-from oddflow.service.findings import Origin
+from oddflow.service.bus.findings import Origin
+from oddflow.service.monitor.alerts import history
+from oddflow.service.monitor.alerts.ledger import Ledger
 from oddflow.traffic.heads import PROVISIONAL, REVISED
 from tests.alerts.scenes import HOST, OUTSIDER, SERVER, Scene, finding_of, findings_of, hosts
 from tests.service.doubles import sample

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from oddflow.service.alerts.addresses import HomeNet
-from oddflow.service.alerts.level import Level
-from oddflow.service.alerts.options import AlertOptions
-from oddflow.service.alerts.severity import damped
+from oddflow.addresses import HomeNet
+from oddflow.service.monitor.alerts.level import Level
+from oddflow.service.monitor.alerts.options import AlertOptions
+from oddflow.service.monitor.alerts.severity import damped
 from oddflow.settings import SettingsError
 from tests.alerts.scenes import HOST, OUTSIDER, SERVER, UDP, false_alarms, finding_of, hosts
 

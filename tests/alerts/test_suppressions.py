@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from oddflow.errors import OddflowError
-from oddflow.service.alerts.rules import read_rules
+from oddflow.service.monitor.alerts.rules import read_rules
 from oddflow.settings import SettingsError
 from oddflow.traffic.heads import PROVISIONAL, REVISED
 from tests.alerts.scenes import (

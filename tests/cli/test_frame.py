@@ -11,8 +11,8 @@ import typer
 from oddflow.cli import COMMANDS, frame
 from oddflow.cli.options import FalseAlarmRateOption, JsonOption, ModelOption, TzspPortsOption
 from oddflow.errors import CaptureError
-from oddflow.service.alerts.options import AlertOptions
-from oddflow.service.outputs.options import OutputOptions
+from oddflow.service.monitor.alerts.options import AlertOptions
+from oddflow.service.monitor.outputs.options import OutputOptions
 from oddflow.settings import variable_name
 from tests.service.processes import ODDFLOW, environment
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from oddflow.models.results import Thresholds
-from oddflow.service.console.oddest import KEPT_A_PERIOD, PERIODS
-from oddflow.service.console.recent import RATES, SLOT_SECONDS, SLOTS, RecentFlows
+from oddflow.service.monitor.oddest import KEPT_A_PERIOD, PERIODS
+from oddflow.service.monitor.recent import RATES, SLOT_SECONDS, SLOTS, RecentFlows
 from oddflow.traffic.heads import FINAL, PROVISIONAL, REVISED
 from tests.service.doubles import PortModel, findings_from, heads_from
 

@@ -5,7 +5,7 @@ from datetime import datetime
 import pytest
 
 from oddflow.service.access import PAGES
-from oddflow.service.console.page import STATIC
+from oddflow.service.gateway.page import STATIC
 from tests.packets import CLIENT, SERVER, START, ethernet, ip, pcap, udp
 from tests.service.doubles import capture_from, findings_from, heads_from
 

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import yaml
 
-from oddflow.service.outputs.eve_file import EveFile
+from oddflow.service.monitor.outputs.eve_file import EveFile
 from tests.deploy.files import DEPLOY, gib_for, output_of, parse
 from tests.deploy.wazuh import level_of
 from tests.service.processes import ODDFLOW, environment

@@ -16,8 +16,8 @@ import httpx
 import oddflow
 from oddflow.models.model import load
 from oddflow.models.results import Thresholds
-from oddflow.service.findings import Findings, Origin, rows_with_packets
-from oddflow.service.messages import encode_batch, encode_findings
+from oddflow.service.bus.findings import Findings, Origin, rows_with_packets
+from oddflow.service.bus.messages import encode_batch, encode_findings
 from oddflow.traffic.heads import Heads
 from tests.packets import RAW, ip, pcap, read, tcp
 from tests.service.doubles import alerts_in

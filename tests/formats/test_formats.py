@@ -10,12 +10,12 @@ import pytest
 import oddflow
 from oddflow.models import folder
 from oddflow.output import result_records
-from oddflow.service.alerts.desk import AlertDesk
-from oddflow.service.alerts.options import AlertOptions
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.messages import decode_batch, decode_findings
+from oddflow.service.bus.messages import decode_batch, decode_findings
+from oddflow.service.capture.position import PositionFile
 from oddflow.service.metrics import Metrics
-from oddflow.service.tap.position import PositionFile
+from oddflow.service.monitor.alerts.desk import AlertDesk
+from oddflow.service.monitor.alerts.options import AlertOptions
 from oddflow.traffic.records import flow_records
 from tests.service.processes import Role, wait_until
 

@@ -34,15 +34,15 @@ def quick(monkeypatch):
         "watch.SETTLE_SECONDS": 0.2,
         "course.FIRST_PAUSE_SECONDS": 0.5,
     }.items():
-        monkeypatch.setattr(f"oddflow.service.learning.{name}", seconds)
-    monkeypatch.setattr("oddflow.service.worker.IDLE_SECONDS", 0.02)
-    monkeypatch.setattr("oddflow.service.monitor.WAIT_SECONDS", 0.02)
+        monkeypatch.setattr(f"oddflow.service.monitor.learning.{name}", seconds)
+    monkeypatch.setattr("oddflow.service.worker.loop.IDLE_SECONDS", 0.02)
+    monkeypatch.setattr("oddflow.service.monitor.loop.WAIT_SECONDS", 0.02)
 
 
 @pytest.fixture
 def trainer(quick, tmp_path, write_model, monkeypatch):
     trainer = Trainer(tmp_path, write_model)
-    monkeypatch.setattr("oddflow.service.learning.process.COMMAND", trainer.command)
+    monkeypatch.setattr("oddflow.service.monitor.learning.process.COMMAND", trainer.command)
     return trainer
 
 

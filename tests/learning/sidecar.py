@@ -6,11 +6,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.learning.options import LearningOptions
-from oddflow.service.learning.supply import ModelSupply
 from oddflow.service.metrics import Metrics
+from oddflow.service.monitor.learning.options import LearningOptions
 from oddflow.service.roles import working
-from oddflow.service.worker import ScoringWorker
+from oddflow.service.worker.loader import ModelSupply
+from oddflow.service.worker.loop import ScoringWorker
 from tests.learning.tap import HOUR, flows_at, judged
 from tests.service.doubles import Front, gateway_on
 from tests.service.processes import wait_until

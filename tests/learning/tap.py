@@ -6,7 +6,7 @@ from itertools import count
 import numpy as np
 
 from oddflow.models.results import DETECTORS, Results
-from oddflow.service.findings import Findings, Origin, rows_with_packets
+from oddflow.service.bus.findings import Findings, Origin, rows_with_packets
 from tests.service.doubles import heads_from
 
 EPOCH = 1_800_000_000

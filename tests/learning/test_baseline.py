@@ -8,13 +8,13 @@ from safetensors import numpy as safetensors
 
 from oddflow.models.encoding.grid import SNAP_BYTES
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.learning import arrays
-from oddflow.service.learning.baseline import MOST_SLOTS, Baseline
-from oddflow.service.learning.memory import TOTALS, Memory
-from oddflow.service.learning.options import LearningOptions
-from oddflow.service.learning.progress import in_words, progress_of
-from oddflow.service.learning.saving import SaveSchedule
 from oddflow.service.metrics import Metrics
+from oddflow.service.monitor.learning import arrays
+from oddflow.service.monitor.learning.baseline import MOST_SLOTS, Baseline
+from oddflow.service.monitor.learning.memory import TOTALS, Memory
+from oddflow.service.monitor.learning.options import LearningOptions
+from oddflow.service.monitor.learning.progress import in_words, progress_of
+from oddflow.service.monitor.learning.saving import SaveSchedule
 from oddflow.service.saving import Saving
 from oddflow.settings import SettingsError
 from oddflow.traffic.heads import FINAL, PROVISIONAL, REVISED, Heads
@@ -205,7 +205,7 @@ def test_a_save_writes_only_what_is_new_and_deletes_what_is_old(saved, tmp_path)
 
 def test_a_long_run_saves_its_slots_each_minute_and_its_habits_seldom(tmp_path, monkeypatch):
     clock, memory, written = SimpleNamespace(monotonic=lambda: 0), opened(tmp_path), []
-    monkeypatch.setattr("oddflow.service.learning.saving.time", clock)
+    monkeypatch.setattr("oddflow.service.monitor.learning.saving.time", clock)
     monkeypatch.setattr(arrays, "write", lambda path, _: written.append(path.name))
     schedule = SaveSchedule(memory, Saving("baseline", Metrics(MemoryBus())))
     for second in range(0, HOUR, 10):

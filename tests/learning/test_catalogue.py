@@ -7,9 +7,9 @@ import pytest
 
 from oddflow.errors import ModelError
 from oddflow.models import folder
-from oddflow.service.learning.catalogue import Catalogue
-from oddflow.service.learning.choice import SETTING, Choice, newest_choice
-from oddflow.service.learning.parcel import Parcel
+from oddflow.service.bus.archive import Parcel
+from oddflow.service.bus.choice import SETTING, Choice, newest_choice
+from oddflow.service.bus.registry import Catalogue
 from tests.service.processes import wait_until
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from oddflow.models.results import UNJUDGED
-from oddflow.service.learning.drift import Drift
+from oddflow.service.monitor.learning.drift import Drift
 from oddflow.traffic.heads import PROVISIONAL, REVISED
 from tests.learning.tap import DAY, HOUR, changed, flows_at, judged
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from oddflow.models import folder
-from oddflow.service.alerts.desk import AlertDesk
-from oddflow.service.alerts.feedback import Feedback
+from oddflow.service.bus.findings import Origin, sampled_share
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.findings import Origin, sampled_share
-from oddflow.service.learning.lesson import PLAN, Lesson
+from oddflow.service.monitor.alerts.desk import AlertDesk
+from oddflow.service.monitor.alerts.feedback import Feedback
+from oddflow.service.monitor.learning.lesson import PLAN, Lesson
 from oddflow.settings import SettingsError
 from tests.learning.sidecar import PATIENCE, sidecar
 from tests.learning.tap import damage, flows_at

@@ -8,9 +8,9 @@ import pytest
 from oddflow.captures import CaptureReader
 from oddflow.errors import ModelError
 from oddflow.models.encoding.grid import SNAP_BYTES
-from oddflow.service.alerts.feedback import Feedback
-from oddflow.service.learning.lesson import MODEL, PLAN, RIVAL, TRIAL, Lesson, Plan, Trial
-from oddflow.service.learning.process import TrainingProcess
+from oddflow.service.monitor.alerts.feedback import Feedback
+from oddflow.service.monitor.learning.lesson import MODEL, PLAN, RIVAL, TRIAL, Lesson, Plan, Trial
+from oddflow.service.monitor.learning.process import TrainingProcess
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
 from tests.conftest import ROOT

@@ -10,12 +10,12 @@ from oddflow.errors import ModelError
 from oddflow.models import folder
 from oddflow.service.bus import Message, Queue
 from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.bus.messages import decode_reply, encode_batch
 from oddflow.service.bus.redis import RedisBus
-from oddflow.service.fleet import Fleet, ready_workers
-from oddflow.service.learning.catalogue import Catalogue
-from oddflow.service.learning.supply import ModelSupply
-from oddflow.service.messages import decode_reply, encode_batch
+from oddflow.service.bus.registry import Catalogue
+from oddflow.service.bus.workers import Fleet, ready_workers
 from oddflow.service.metrics import Metrics
+from oddflow.service.worker.loader import ModelSupply
 from tests.learning.sidecar import PATIENCE, real_worker, sidecar
 from tests.learning.tap import damage
 from tests.service.doubles import gateway_on, heads_from, sample
@@ -60,7 +60,7 @@ def test_without_the_option_the_learned_model_comes_back(state, given, write_mod
 
 
 def test_a_swapped_link_and_a_slow_copy_are_followed(given, tmp_path, write_model, monkeypatch):
-    monkeypatch.setattr("oddflow.service.learning.watch.SETTLE_SECONDS", PATIENCE)
+    monkeypatch.setattr("oddflow.service.worker.watch.SETTLE_SECONDS", PATIENCE)
     first, second, third = (write_model(tmp_path / name, name) for name in "abc")
     given.symlink_to("a")
     with real_worker(bus := MemoryBus(), given) as (metrics, _):
@@ -123,7 +123,7 @@ def test_a_batch_that_was_cut_for_the_earlier_model_is_scored_by_it(
 def test_a_worker_that_starts_before_redis_never_scores_with_the_starter(
     own_redis, state, given, write_model, trainer, monkeypatch
 ):
-    monkeypatch.setattr("oddflow.service.learning.supply.GATEWAY_SECONDS", PATIENCE)
+    monkeypatch.setattr("oddflow.service.worker.loader.GATEWAY_SECONDS", PATIENCE)
     with sidecar(state, learn_flows=200) as service:
         service.sees(200)
         service.runs(learned := trainer.gives("learned"))

@@ -14,10 +14,10 @@ import pytest
 
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.metrics import Metrics
-from oddflow.service.outputs import delivery
-from oddflow.service.outputs.delivery import Outputs
-from oddflow.service.outputs.options import OutputOptions
-from oddflow.service.outputs.trial import trial_event
+from oddflow.service.monitor.outputs import delivery
+from oddflow.service.monitor.outputs.delivery import Outputs
+from oddflow.service.monitor.outputs.options import OutputOptions
+from oddflow.service.monitor.outputs.trial import trial_event
 from oddflow.settings import SettingsError
 from tests.service.doubles import alerts_in, sample
 from tests.service.processes import free_port, run_oddflow, wait_until

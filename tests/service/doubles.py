@@ -13,19 +13,19 @@ import httpx
 import numpy as np
 
 from oddflow.models.results import DETECTORS, UNJUDGED, Results, Thresholds
-from oddflow.service.alerts.options import AlertOptions
-from oddflow.service.findings import Findings, Origin
-from oddflow.service.fleet import Stock
+from oddflow.service.bus.findings import Findings, Origin
+from oddflow.service.bus.workers import Stock
 from oddflow.service.gateway.app import answering
 from oddflow.service.gateway.core import Gateway
-from oddflow.service.learning.options import LearningOptions
-from oddflow.service.limits import Limits
+from oddflow.service.gateway.limits import Limits
+from oddflow.service.http import Listener
 from oddflow.service.metrics import Metrics
-from oddflow.service.monitor import Monitor
-from oddflow.service.outputs.options import OutputOptions
+from oddflow.service.monitor.alerts.options import AlertOptions
+from oddflow.service.monitor.learning.options import LearningOptions
+from oddflow.service.monitor.loop import Monitor
+from oddflow.service.monitor.outputs.options import OutputOptions
 from oddflow.service.roles import working
-from oddflow.service.web import Listener
-from oddflow.service.worker import ScoringWorker
+from oddflow.service.worker.loop import ScoringWorker
 from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, Heads
 from oddflow.traffic.options import TrafficOptions
 from tests.service.processes import wait_until

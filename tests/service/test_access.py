@@ -1,6 +1,6 @@
 import pytest
 
-from oddflow.service.web import Listener
+from oddflow.service.http import Listener
 from oddflow.settings import SettingsError
 
 GUARDED = ["/score", "/thresholds", "/model", "/metrics", "/openapi.json", "/absent"]

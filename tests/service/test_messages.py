@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oddflow.models.results import Thresholds
-from oddflow.service import messages
-from oddflow.service.findings import Origin
-from oddflow.service.messages import (
+from oddflow.service.bus import messages
+from oddflow.service.bus.findings import Origin
+from oddflow.service.bus.messages import (
     MessageError,
     decode_batch,
     decode_findings,

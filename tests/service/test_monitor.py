@@ -9,11 +9,11 @@ from oddflow.errors import CaptureError
 from oddflow.service import state
 from oddflow.service.bus import Message, Queue, UnavailableError
 from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.bus.messages import encode_findings
 from oddflow.service.bus.redis import RedisBus
-from oddflow.service.election import Election
-from oddflow.service.messages import encode_findings
+from oddflow.service.capture.worker import CaptureWorker
 from oddflow.service.metrics import Metrics
-from oddflow.service.tap.worker import CaptureWorker
+from oddflow.service.monitor.election import Election
 from oddflow.settings import SettingsError
 from oddflow.traffic.options import TrafficOptions
 from tests.service.conftest import LEASE

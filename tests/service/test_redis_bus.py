@@ -11,7 +11,7 @@ import pytest
 
 from oddflow.service.bus import LANES, OverloadError, Queue, UnavailableError
 from oddflow.service.bus.redis import ALERTING_SHARE, PREFIX, RedisBus
-from oddflow.service.loops import persist
+from oddflow.service.runtime import persist
 from tests.service.processes import wait_until
 from tests.service.redis_server import RedisCluster, RedisServer, message, round_trip
 

@@ -8,7 +8,7 @@ import pytest
 
 from oddflow.service.bus import scripts
 from oddflow.service.bus.redis import RedisBus
-from oddflow.service.loops import repeating
+from oddflow.service.runtime import repeating
 from oddflow.settings import SettingsError
 from tests.conftest import ROOT
 from tests.service.processes import run_oddflow, wait_until

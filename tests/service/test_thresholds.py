@@ -2,7 +2,7 @@ import pytest
 
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.redis import RedisBus
-from oddflow.service.thresholds import ThresholdStore
+from oddflow.service.bus.thresholds import ThresholdStore
 from oddflow.settings import SettingsError
 from tests.service.doubles import PortModel, capture_from, gateway_on, worker_on
 from tests.service.processes import wait_until

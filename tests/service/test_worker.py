@@ -10,12 +10,12 @@ import pytest
 from oddflow.errors import CaptureError, ModelError
 from oddflow.rows import concat_results
 from oddflow.service.bus import LANES, Message, Queue, UnavailableError
+from oddflow.service.bus.messages import decode_reply, encode_batch
+from oddflow.service.bus.producer import ModelChangedError, Pipeline
 from oddflow.service.bus.redis import RedisBus
-from oddflow.service.messages import decode_reply, encode_batch
 from oddflow.service.metrics import Metrics
-from oddflow.service.pacing import FASTEST_ON_A_GPU, SLICE_SECONDS, SMALLEST_SLICE, Pace
-from oddflow.service.pipeline import ModelChangedError, Pipeline
-from oddflow.service.worker import ATTEMPTS, ScoringWorker
+from oddflow.service.worker.loop import ATTEMPTS, ScoringWorker
+from oddflow.service.worker.pacing import FASTEST_ON_A_GPU, SLICE_SECONDS, SMALLEST_SLICE, Pace
 from tests.service.doubles import SNAP_BYTES, OneModel, PortModel, heads_from, sample, worker_on
 from tests.service.processes import wait_until
 
@@ -142,7 +142,7 @@ def test_a_producer_stops_when_the_model_needs_more_bytes(bus):
 
 
 def test_only_a_tap_that_outruns_the_networks_is_degraded(bus, monkeypatch):
-    monkeypatch.setattr("oddflow.service.worker.TAP_SECONDS", 2 * SLICE_SECONDS)
+    monkeypatch.setattr("oddflow.service.worker.loop.TAP_SECONDS", 2 * SLICE_SECONDS)
     with worker_on(bus, PortModel(0.001)) as metrics:
         assert not np.isnan(score(bus, range(20), lane=Queue.TAP).scores).any()
         assert not np.isnan(score(bus, range(400), lane=Queue.FILE).scores).any()

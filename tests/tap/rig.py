@@ -10,12 +10,12 @@ import numpy as np
 from prometheus_client import generate_latest
 
 from oddflow.service.bus import Queue
-from oddflow.service.messages import decode_findings
+from oddflow.service.bus.messages import decode_findings
+from oddflow.service.capture.choice import source_for
+from oddflow.service.capture.live import Tap
+from oddflow.service.capture.options import TapOptions
 from oddflow.service.metrics import Metrics
 from oddflow.service.roles import own_connections
-from oddflow.service.tap.choice import source_for
-from oddflow.service.tap.live import Tap
-from oddflow.service.tap.options import TapOptions
 from oddflow.traffic.heads import FLOW, PROVISIONAL
 from oddflow.traffic.options import MIB, TrafficOptions
 from tests.packets import CLIENT, SERVER, ethernet, ip, udp

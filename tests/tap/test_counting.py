@@ -6,9 +6,9 @@ from prometheus_client import generate_latest
 from oddflow.models.results import Thresholds
 from oddflow.service.bus import Queue
 from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.bus.producer import Pipeline
+from oddflow.service.bus.summary import Tally
 from oddflow.service.metrics import Metrics
-from oddflow.service.pipeline import Pipeline
-from oddflow.service.tally import Tally
 from oddflow.traffic.heads import FINAL, PROVISIONAL, REVISED
 from oddflow.traffic.stream import Summary
 from tests.service.doubles import SNAP_BYTES, PortModel, heads_from, worker_on

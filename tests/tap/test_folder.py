@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import zstandard
 
+from oddflow.service.bus.findings import Origin
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.findings import Origin
+from oddflow.service.capture import folder as folder_module
+from oddflow.service.capture.folder import Folder
+from oddflow.service.capture.position import PositionFile
 from oddflow.service.metrics import Metrics
-from oddflow.service.tap import folder as folder_module
-from oddflow.service.tap.folder import Folder
-from oddflow.service.tap.position import PositionFile
 from oddflow.settings import SettingsError
 from oddflow.traffic.heads import FLOW, PROVISIONAL
 from oddflow.traffic.options import PROVISIONAL_SECONDS, TrafficOptions
@@ -193,7 +193,7 @@ def test_a_full_disk_is_counted_and_the_position_is_saved_later(captures, monkey
     follower = Follower(captures)
     follower.read()
     with monkeypatch.context() as patch:
-        patch.setattr("oddflow.service.tap.position.replace_file", full)
+        patch.setattr("oddflow.service.capture.position.replace_file", full)
         follower.save()
     assert sample(follower.metrics, "write_errors_total", what="position") == 1
     follower.end("crash")

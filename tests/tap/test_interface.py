@@ -13,9 +13,9 @@ import pytest
 
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.redis import RedisBus
-from oddflow.service.tap import ring
-from oddflow.service.tap.device import Device, check_interface
-from oddflow.service.tap.status import taps_on
+from oddflow.service.bus.taps import taps_on
+from oddflow.service.capture import ring
+from oddflow.service.capture.device import Device, check_interface
 from oddflow.settings import SettingsError
 from oddflow.traffic.heads import PROVISIONAL, REVISED, Heads
 from tests.packets import (

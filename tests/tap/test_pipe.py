@@ -8,10 +8,10 @@ import pytest
 
 from oddflow.errors import CaptureError
 from oddflow.service.bus import Queue, UnavailableError
+from oddflow.service.bus.findings import Origin
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.redis import RedisBus
-from oddflow.service.findings import Origin
-from oddflow.service.tap.status import taps_on
+from oddflow.service.bus.taps import taps_on
 from oddflow.traffic.heads import PROVISIONAL
 from tests.packets import (
     CLIENT,
@@ -115,8 +115,8 @@ def test_a_flood_is_shed_and_established_flows_are_scored(piped):
 
 
 def test_a_stopping_tap_gives_up_on_a_flood_but_not_on_established_flows(piped, monkeypatch):
-    monkeypatch.setattr("oddflow.service.tap.live.FLUSH_SECONDS", 0)
-    monkeypatch.setattr("oddflow.service.tap.sender.ATTEMPTS_BATCHES", 1)
+    monkeypatch.setattr("oddflow.service.capture.live.FLUSH_SECONDS", 0)
+    monkeypatch.setattr("oddflow.service.capture.sender.ATTEMPTS_BATCHES", 1)
     bus, model = MemoryBus(lease=3), PortModel()
     model.gate.clear()
     with worker_on(bus, model), piped(bus) as tap:

@@ -8,11 +8,11 @@ import subprocess
 
 import httpx
 
-from oddflow.service.books import DROP_REASONS
+from oddflow.service.bus.findings import Origin
 from oddflow.service.bus.redis import RedisBus
-from oddflow.service.findings import Origin
-from oddflow.service.tap.health import WARNINGS
-from oddflow.service.tap.pipe import Pipe
+from oddflow.service.capture.health import WARNINGS
+from oddflow.service.capture.pipe import Pipe
+from oddflow.service.counters import DROP_REASONS
 from oddflow.traffic.heads import PROVISIONAL
 from oddflow.traffic.reasons import REASONS
 from tests.conftest import ROOT

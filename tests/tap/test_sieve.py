@@ -5,9 +5,9 @@ import gzip
 import pytest
 
 from oddflow.service.bus import Group
+from oddflow.service.bus.connections import Connection, OwnConnections
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.tap.connections import Connection, OwnConnections
-from oddflow.service.tap.sieve import TapSieve
+from oddflow.service.capture.sieve import TapSieve
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.stream import FlowStream
 from tests.conftest import ROOT

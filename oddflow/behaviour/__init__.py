@@ -1,0 +1,1 @@
+"""Profiles of what is usual, and the detectors that compare flow records with them."""

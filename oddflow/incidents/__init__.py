@@ -1,0 +1,1 @@
+"""Detections -> incidents -> alerts, on packet time and with no I/O."""

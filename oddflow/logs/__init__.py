@@ -1,0 +1,1 @@
+"""Zeek and Suricata logs -> flow records."""

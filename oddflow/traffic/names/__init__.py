@@ -1,0 +1,1 @@
+"""What a flow says of itself: its protocol, its name and its client."""

@@ -1,0 +1,168 @@
+"""The HTTP server that every role has: probes, metrics and errors."""
+
+from __future__ import annotations
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from pydantic import BaseModel
+
+from oddflow.errors import CaptureError, LimitError, OddflowError
+from oddflow.service.access import Guard, describe_guard, is_loopback
+from oddflow.service.bus import OverloadError, UnavailableError
+from oddflow.service.bus.producer import ModelChangedError
+from oddflow.service.metrics import Metrics
+from oddflow.service.runtime import log
+from oddflow.service.state import DISK_FULL
+from oddflow.settings import SettingsError, clean_token
+
+RETRY_AFTER_SECONDS = 1
+# After this long, a shutdown drops the connections that are still open.
+SHUTDOWN_SECONDS = 8
+
+
+class RequestError(OddflowError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+_STATUSES = {
+    CaptureError: 400,
+    ModelChangedError: 409,
+    LimitError: 413,
+    OverloadError: 429,
+    UnavailableError: 503,
+}
+
+
+class Problem(BaseModel):
+    detail: str
+
+
+class Health(BaseModel):
+    status: str
+
+
+@dataclass(frozen=True)
+class Listener:
+    """A bound port. It refuses connections until a server runs on it."""
+
+    socket: socket.socket
+    token: str | None = field(repr=False)
+
+    @staticmethod
+    def bind(host: str, port: int, token: str | None) -> Listener:
+        host, token = host.strip("[] "), clean_token(token)
+        if not token and not is_loopback(host):
+            raise SettingsError(f"listening on {host} needs a token: set ODDFLOW_TOKEN")
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            # asyncio turns Nagle's algorithm off only if the protocol is named.
+            bound = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            bound.bind((host, port))
+        except OSError as error:
+            raise SettingsError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+        return Listener(bound, token)
+
+    @property
+    def url(self) -> str:
+        host, port = self.socket.getsockname()[:2]
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def status_of(error: Exception) -> int:
+    if isinstance(error, RequestError):
+        return error.status
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
+        return 507
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+
+
+def first_fault(errors: Sequence[Mapping[str, Any]]) -> str:
+    """Pydantic's findings in one line, like every other error."""
+    place = ".".join(map(str, errors[0]["loc"])) or "body"
+    return f"{place}: {errors[0]['msg']}"
+
+
+def base_app(metrics: Metrics, check_ready: Callable[[], object]) -> FastAPI:
+    """`check_ready` raises UnavailableError while the role cannot work."""
+    # FastAPI's own pages load their scripts from the internet.
+    app = FastAPI(title="oddflow", version=version("oddflow"), docs_url=None, redoc_url=None)
+
+    @app.exception_handler(OddflowError)
+    @app.exception_handler(OSError)
+    async def refuse(_: Request, error: Exception) -> Response:
+        status = status_of(error)
+        headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if status in (429, 503) else {}
+        detail = error.strerror if isinstance(error, OSError) else str(error)
+        return JSONResponse({"detail": detail}, status, headers)
+
+    @app.exception_handler(RequestValidationError)
+    async def refuse_values(_: Request, error: RequestValidationError) -> Response:
+        return JSONResponse({"detail": first_fault(error.errors())}, 422)
+
+    @app.get("/healthz")
+    async def healthz() -> Health:
+        """The process is alive."""
+        return Health(status="ok")
+
+    @app.get("/readyz", responses={503: {"model": Problem}})
+    def readyz() -> Health:
+        """The bus answers, and a warm worker is on it."""
+        try:
+            check_ready()
+        except UnavailableError:
+            # Anyone may ask, so the reply does not say where Redis is.
+            raise UnavailableError("no scoring worker can be reached") from None
+        return Health(status="ready")
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    def read_metrics() -> Response:
+        """This process's metrics, for Prometheus."""
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return app
+
+
+@contextmanager
+def serving(app: FastAPI, listener: Listener) -> Iterator[None]:
+    """Answer in a thread, which leaves signals to the role, until the block ends."""
+    describe_routes = app.openapi
+    app.openapi = lambda: describe_guard(describe_routes(), bool(listener.token))  # type: ignore[method-assign]
+    config = uvicorn.Config(
+        Guard(app, listener.token),
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    listener.socket.listen()
+    thread = threading.Thread(target=server.run, args=[[listener.socket]], name="http", daemon=True)
+    thread.start()
+    while not server.started:
+        if not thread.is_alive():
+            raise RuntimeError("the HTTP server did not start")
+        time.sleep(0.005)
+    log.info("listening on %s", listener.url)
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()

@@ -1,0 +1,1 @@
+"""The one writer: detection, incidents, outputs, the flow log and learning."""
