@@ -115,7 +115,7 @@ def paper_rows(device: str) -> Iterator[Row]:
         return
     from oddflow.models.cuda import half_freeup
 
-    ours = best(half_freeup(networks))
+    ours = best(half_freeup(networks, device))
     yield "FreeUp, `paper`, beside eager", ours, eager
     compiled = torch.compile(copy.deepcopy(freeup).half())
     yield "FreeUp, `paper`, beside torch.compile in fp16", ours, best(compiled, (2048,))

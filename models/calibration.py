@@ -14,7 +14,7 @@ Scores = NDArray[np.float32]
 
 KNOTS = 200
 TAIL_SHARE = 0.02  # of the held-out flows, from which the exponential tail is fitted
-FEWEST_IN_TAIL = 10
+MIN_IN_TAIL = 10
 BLEND_RESOLUTION = 0.25
 
 
@@ -35,7 +35,7 @@ class Tail:
         """
         ordered = np.sort(held_out).astype(np.float64)
         count = len(ordered)
-        in_tail = min(max(FEWEST_IN_TAIL, round(TAIL_SHARE * count)), count - 1)
+        in_tail = min(max(MIN_IN_TAIL, round(TAIL_SHARE * count)), count - 1)
         ranks = np.geomspace(count, in_tail + 1, KNOTS).round().astype(int)
         raw = np.unique(ordered[count - ranks])
         as_high = count - np.searchsorted(ordered, raw)
@@ -59,20 +59,13 @@ class Tail:
 
 
 @dataclass(frozen=True)
-class ProvisionalCalibration:
-    beginnings: dict[str, Tail]  # of the distance of a normal head's first packets, by their kind
-    verdict: Tail | None = None  # of the scores of normal provisional heads, if there were enough
-
-
-@dataclass(frozen=True)
 class Calibration:
-    """Of final heads. It holds those of the other two kinds of result."""
+    """Of heads. It holds that of later windows."""
 
     tails: dict[str, Tail]  # by detector
     weights: dict[str, float]  # by detector; they sum to 1
     blend: Tail
     windows: Calibration | None = None  # None if training saw too few to judge them
-    provisional: ProvisionalCalibration | None = None
 
     def save(self) -> dict[str, Any]:
         """For JSON, without the parts that it lacks."""
@@ -81,12 +74,8 @@ class Calibration:
     @staticmethod
     def restore(saved: dict[str, Any]) -> Calibration:
         windows = Calibration.restore(saved["windows"]) if saved.get("windows") else None
-        provisional = None
-        if early := saved.get("provisional"):
-            verdict = Tail(**early["verdict"]) if early.get("verdict") else None
-            provisional = ProvisionalCalibration(_tails(early["beginnings"]), verdict)
-        tails, blend = _tails(saved["tails"]), Tail(**saved["blend"])
-        return Calibration(tails, saved["weights"], blend, windows, provisional)
+        tails = {name: Tail(**tail) for name, tail in saved["tails"].items()}
+        return Calibration(tails, saved["weights"], Tail(**saved["blend"]), windows)
 
     @staticmethod
     def fit(held_out: Scores, tails: dict[str, Tail], weights: dict[str, float]) -> Calibration:
@@ -100,10 +89,6 @@ class Calibration:
         verdict = self.blend(_blend(scores, self.weights))
         unseen = np.isnan(scores[:, DETECTORS.index("disenmamba")])
         return np.where(unseen, scores[:, DETECTORS.index("neighbours")], verdict), scores
-
-
-def _tails(saved: dict[str, Any]) -> dict[str, Tail]:
-    return {name: Tail(**tail) for name, tail in saved.items()}
 
 
 def detector_scores(raw: Scores, tails: dict[str, Tail]) -> Scores:

@@ -24,26 +24,27 @@ FIELD_BATCHES = (16, 128, 512, 2048, 4096)
 BYTE_BATCHES = (1, 4, 16, 64, 256, 512)
 
 
-def half_freeup(networks: Networks) -> Callable[[torch.Tensor], torch.Tensor]:
+def half_freeup(networks: Networks, device: str) -> Callable[[torch.Tensor], torch.Tensor]:
     freeup = with_weights(FreeUp(networks.preset.freeup), networks.freeup)
     freeup.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return freeup.to("cuda", torch.float16)
+    return freeup.to(device, torch.float16)
 
 
-def networks_engine(networks: Networks, onnx_on_cuda: bool) -> NetworksEngine:
+def networks_engine(networks: Networks, device: str, onnx_on_cuda: bool) -> NetworksEngine:
     preset = networks.preset
-    disenmamba = GpuEngine(networks.disenmamba, preset.disenmamba)
-    constant = partial(torch.tensor, device="cuda")
+    disenmamba = GpuEngine(networks.disenmamba, preset.disenmamba, device)
+    constant = partial(torch.tensor, device=device)
     examples = [networks.probes["tokens"][0]]
     batches = FIELD_BATCHES if preset.has_fields else BYTE_BATCHES
-    scores = NetworkScores(preset, disenmamba, half_freeup(networks), constant)
+    scores = NetworkScores(preset, disenmamba, half_freeup(networks, device), constant)
     if not onnx_on_cuda:
-        return GraphRunner(scores, examples, batches)
+        return GraphRunner(scores, examples, batches, device)
 
     from oddflow.models.freeup.runtime import OnnxFreeUp
 
-    on_host = NetworkScores(preset, None, OnnxFreeUp(networks.freeup_onnx, cuda=True))
-    runner = GraphRunner(lambda tokens: [scores.disenmamba(tokens)], examples, batches)
+    gpu = torch.device(device).index or 0
+    on_host = NetworkScores(preset, None, OnnxFreeUp(networks.freeup_onnx, gpu))
+    runner = GraphRunner(lambda tokens: [scores.disenmamba(tokens)], examples, batches, device)
 
     def both(tokens: NDArray[Any]) -> list[Scores]:
         return [*runner(tokens), on_host.freeup(tokens)]
@@ -51,8 +52,9 @@ def networks_engine(networks: Networks, onnx_on_cuda: bool) -> NetworksEngine:
     return both
 
 
-def neighbours_engine(neighbours: Neighbours) -> Callable[[Grids], Scores]:
-    runner = GraphRunner(CudaNeighbours(neighbours).nearest, [neighbours.grids[0]], FIELD_BATCHES)
+def neighbours_engine(neighbours: Neighbours, device: str) -> Callable[[Grids], Scores]:
+    nearest = CudaNeighbours(neighbours, device).nearest
+    runner = GraphRunner(nearest, [neighbours.grids[0]], FIELD_BATCHES, device)
 
     def score(grids: Grids) -> Scores:
         distances, indices = runner(grids)

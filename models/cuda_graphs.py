@@ -82,8 +82,9 @@ class _Lane:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         rows = [torch.tensor(example[None]) for example in examples]
-        with torch.no_grad():
-            results = function(*(row.to(device) for row in rows))
+        on_device = [row.to(device) for row in rows]
+        with torch.no_grad(), torch.cuda.device_of(on_device[0]):
+            results = function(*on_device)
         # These copies also wait for the caller's stream, which may still be moving its weights.
         self._inputs, self._outputs = (
             [self._buffer(row, sizes[-1]) for row in side] for side in (rows, results)

@@ -11,11 +11,10 @@ from oddflow.errors import ModelError
 from oddflow.models import engines, folder
 from oddflow.models.calibration import Scores
 from oddflow.models.card import ModelCard
-from oddflow.models.provisional import Beginnings
 from oddflow.models.raw_scores import RawScorer
 from oddflow.models.reasons import Explainer
 from oddflow.models.results import DETECTORS, UNJUDGED, Results, Thresholds
-from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, PROVISIONAL, Heads
+from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, Heads
 
 PROBE_TOLERANCE = 0.05  # half precision stays well inside this, and a broken kernel does not
 
@@ -28,7 +27,7 @@ def load(
     card, contents = folder.read(folder.STARTER if path is None else Path(path))
     built = engines.build(contents.networks, contents.neighbours, device, onnx_on_cuda)
     model = Model(card, contents, device, built)
-    if device == "cuda":  # its kernels were compiled just now, for whichever GPU this is
+    if device != "cpu":  # its kernels were compiled just now, for whichever GPU this is
         model.check()
     return model
 
@@ -40,7 +39,6 @@ class Model:
         self.card, self.contents, self.device, self.engines = card, contents, device, built
         self.raw_scores = RawScorer(contents.networks.preset, built)
         self.explainer = Explainer(contents.neighbours) if contents.neighbours else None
-        self._beginnings = Beginnings(contents.neighbours) if contents.neighbours else None
 
     def check(self) -> None:
         """Compares the networks' engines with the scores that their reference gave."""
@@ -60,7 +58,10 @@ class Model:
     def judge(
         self, heads: Heads, thresholds: Thresholds, network_budget: int | None = None
     ) -> Results:
-        """With a budget, the networks see only that many new heads, the most suspicious first."""
+        """With a budget, the networks see only that many new heads, the most suspicious first.
+
+        What nothing could judge has a score of NaN, and is UNJUDGED.
+        """
         score, scores = self._calibrated(heads, self.raw_scores(heads, network_budget))
         if self.explainer is None:
             return Results(heads.flows, score, scores, np.full(len(heads), UNJUDGED, np.int8), {})
@@ -68,19 +69,16 @@ class Model:
         above = [columns[name] > cutoff for name, cutoff in thresholds.cutoffs().items()]
         anomalous = np.any(above, axis=0).astype(np.int8)
         rows = np.flatnonzero(anomalous)
+        anomalous[np.isnan(score)] = UNJUDGED
         reasons = dict(zip(rows.tolist(), self.explainer.reasons(heads.take(rows)), strict=True))
         return Results(heads.flows, score, scores, anomalous, reasons)
 
     def _calibrated(self, heads: Heads, raw: Scores) -> tuple[Scores, Scores]:
         calibration = self.contents.calibration
         score, scores = calibration(raw)
-        later, early = heads.flows["window"] > 0, heads.flows["stage"] == PROVISIONAL
-        if calibration.windows is None:  # with no normal windows to go by, none is rare
-            score[later], scores[later] = 0, 0 * scores[later]
+        later = heads.flows["window"] > 0
+        if calibration.windows is None:  # with no normal windows, nothing says how rare one is
+            score[later] = scores[later] = np.nan
         elif later.any():
             score[later], scores[later] = calibration.windows(raw[later])
-        if calibration.provisional and self._beginnings and early.any():
-            score[early], scores[early] = self._beginnings.rescore(
-                heads.where(early), score[early], scores[early], calibration.provisional
-            )
         return score, scores

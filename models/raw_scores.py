@@ -17,7 +17,7 @@ from oddflow.traffic.heads import Heads
 
 # A large batch goes through in parts, which bounds its memory. One part is encoded while another
 # is with the neighbours and a third with the networks, so a GPU does not wait for the host.
-PART_FLOWS = {"fields": 8192, "bytes": 2048}
+PART_GRIDS, PART_BYTE_ROWS = 8192, 2048
 STAGES = 3
 
 
@@ -26,7 +26,7 @@ class RawScorer:
 
     def __init__(self, preset: Preset, engines: Engines) -> None:
         self._encode, self._engines = preset.encode, engines
-        self._part = PART_FLOWS[preset.encoding]
+        self._part = PART_GRIDS if preset.has_fields else PART_BYTE_ROWS
         self.forget()
 
     def forget(self) -> None:
@@ -60,14 +60,17 @@ class RawScorer:
             out[:, 2:] = self._neighbour_cache.fetch(
                 keys, lambda new: neighbours(tokens[new])[:, None]
             )
-            if budget is not None:
-                rows = self._within_budget(keys, out[:, 2], budget)
+        if budget is not None:
+            rows = self._within_budget(keys, out[:, 2], budget)
         out[rows, :2] = self._network_cache.fetch(
             keys[rows], lambda new: np.stack(self._engines.networks(tokens[rows[new]]), axis=1)
         )
 
     def _within_budget(self, keys: Keys, suspicion: Scores, budget: int) -> NDArray[np.intp]:
-        """The flows that cost nothing, and those of the most suspicious distinct heads."""
+        """The flows that cost nothing, and those of the most suspicious distinct heads.
+
+        Without neighbours every suspicion is NaN, and the salted keys make the choice random.
+        """
         free = self._network_cache.holds(keys)
         new, first = np.unique(keys[~free], return_index=True)
         chosen = new[np.argsort(-suspicion[~free][first], kind="stable")[:budget]]

@@ -37,9 +37,9 @@ class Results:
     """A score of s means that one normal flow in 10**s looks as odd."""
 
     flows: NDArray[np.void]  # traffic.heads.FLOW, (n,)
-    score: NDArray[np.float32]  # (n,)
+    score: NDArray[np.float32]  # (n,); NaN where nothing could judge the flow
     scores: NDArray[np.float32]  # (n, len(DETECTORS)); NaN where a detector did not see the flow
-    anomalous: NDArray[np.int8]  # (n,): 1, 0, or UNJUDGED without calibration for this network
+    anomalous: NDArray[np.int8]  # (n,): 1, 0, or UNJUDGED with no score or with the starter
     reasons: Mapping[int, list[Reason]]  # by row, for the anomalous flows
 
     def __len__(self) -> int:

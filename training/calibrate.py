@@ -8,24 +8,15 @@ from itertools import compress
 import numpy as np
 
 from oddflow.errors import ModelError
-from oddflow.models import engines, provisional
-from oddflow.models.calibration import (
-    BLEND_RESOLUTION,
-    FEWEST_IN_TAIL,
-    Calibration,
-    ProvisionalCalibration,
-    Scores,
-    Tail,
-)
-from oddflow.models.encoding import grid
+from oddflow.models import engines
+from oddflow.models.calibration import Calibration, Scores, Tail
 from oddflow.models.encoding.fields import ABSENT, FIRST_OF_ITS_KIND, REACH
 from oddflow.models.folder import Networks
-from oddflow.models.neighbours.search import RESOLUTION, Neighbours
+from oddflow.models.neighbours.search import Neighbours
 from oddflow.models.presets import Preset
 from oddflow.models.raw_scores import RawScorer
 from oddflow.models.results import DETECTORS
 from oddflow.traffic.heads import Heads
-from oddflow.training import unfinished
 from oddflow.training.holdout import Split
 from oddflow.training.objectives import Tokens
 from oddflow.training.sample import Sample
@@ -38,7 +29,6 @@ RELATIVE_RESOLUTION = 0.05
 CORRUPTED_FLOWS = 500
 CORRUPTED_SHARE = 0.35
 LOW_RATES = np.geomspace(0.005, 0.1, 8)  # the false-alarm rates at which weights are compared
-BEGUN_FLOWS = 2000  # held-out heads that are cut after every packet
 
 
 def calibrate(
@@ -52,10 +42,8 @@ def calibrate(
         calibration = replace(calibration, windows=_fit(scorer, preset, sample.window_split, seed))
     if neighbours is None:
         return calibration, None
-    early = _fit_provisional(scorer, calibration, neighbours, sample.split.held_out)
     # The held-out flows are normal too. Adding them now can only bring a flow's neighbours nearer.
-    neighbours = Neighbours.fit(Heads.concat([sample.flows, sample.windows]))
-    return replace(calibration, provisional=early), neighbours
+    return calibration, Neighbours.fit(Heads.concat([sample.flows, sample.windows]))
 
 
 def _fit(scorer: RawScorer, preset: Preset, split: Split, seed: int) -> Calibration:
@@ -71,25 +59,6 @@ def _fit(scorer: RawScorer, preset: Preset, split: Split, seed: int) -> Calibrat
     if not np.isnan(normal[0, DETECTORS.index("neighbours")]):
         tails["neighbours"] = split.novelty
     return Calibration.fit(normal, tails, earn_weights(normal, corrupted))
-
-
-def _fit_provisional(
-    scorer: RawScorer, final: Calibration, learned: Neighbours, held_out: Heads
-) -> ProvisionalCalibration:
-    beginnings = provisional.Beginnings(learned)
-    some = held_out.take(np.arange(0, len(held_out), -(-len(held_out) // BEGUN_FLOWS)))
-    tokens = grid.encode(unfinished.beginnings(some))
-    distances, kinds = beginnings.distances(tokens)[:, 0], provisional.kinds(tokens)
-    tails = {
-        kind: Tail.fit(distances[kinds == kind], RESOLUTION)
-        for kind in provisional.KINDS
-        if (kinds == kind).sum() > FEWEST_IN_TAIL
-    }
-    calibration, heads = ProvisionalCalibration(tails), unfinished.as_provisional(held_out)
-    if len(heads) <= 2 * FEWEST_IN_TAIL:
-        return calibration
-    score, _ = beginnings.rescore(heads, *final(scorer(heads)), calibration)
-    return replace(calibration, verdict=Tail.fit(score, BLEND_RESOLUTION))
 
 
 def _resolution(preset: Preset, detector: str, held_out: Scores) -> float:

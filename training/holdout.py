@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oddflow.errors import ModelError
-from oddflow.models.calibration import FEWEST_IN_TAIL, Tail
+from oddflow.models.calibration import MIN_IN_TAIL, Tail
 from oddflow.models.encoding import grid
 from oddflow.models.neighbours.search import RESOLUTION, Neighbours
 from oddflow.traffic.heads import Heads
@@ -90,7 +90,7 @@ def _split(
     for first, last in learned_before:
         unseen &= (seconds < first) | (seconds > last)
     masks = [np.isin(blocks, choice) for choice in choices]
-    if (most := max((mask & unseen).sum() for mask in masks)) >= FEWEST_IN_TAIL:
+    if (most := max((mask & unseen).sum() for mask in masks)) >= MIN_IN_TAIL:
         masks = [mask & unseen for mask in masks if (mask & unseen).sum() > NEARLY * most]
     held = min(masks, key=mismatch)
     learned, held_out = (heads.take(np.flatnonzero(rows)) for rows in (~held, held))

@@ -17,13 +17,15 @@ CUDA_BATCH = 1024
 
 
 class OnnxFreeUp:
-    def __init__(self, model: bytes, cuda: bool = False, threads: int | None = None) -> None:
+    def __init__(self, model: bytes, gpu: int | None = None, threads: int | None = None) -> None:
+        cuda = gpu is not None
         provider = "CUDAExecutionProvider" if cuda else "CPUExecutionProvider"
         if provider not in onnxruntime.get_available_providers():
             raise ModelError("this ONNX Runtime has no CUDA provider: install onnxruntime-gpu")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # whole flows to a thread scale better, and never spin
-        self._session = onnxruntime.InferenceSession(model, options, providers=[provider])
+        settings = {"device_id": gpu} if cuda else {}
+        self._session = onnxruntime.InferenceSession(model, options, [(provider, settings)])
         self._session.disable_fallback()
         if provider not in self._session.get_providers():  # it falls back without an error
             raise ModelError("ONNX Runtime could not start its CUDA provider")

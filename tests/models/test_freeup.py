@@ -125,4 +125,4 @@ def test_onnx_runtime_agrees_with_torch_in_any_batch():
     assert b"network.py" not in exported
     if not torch.cuda.is_available():
         with pytest.raises(ModelError, match="CUDA provider"):
-            OnnxFreeUp(exported, cuda=True)
+            OnnxFreeUp(exported, gpu=0)

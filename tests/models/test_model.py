@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import oddflow
 from oddflow.errors import CaptureError, ModelError
-from oddflow.models import folder, raw_scores
+from oddflow.models import engines, folder, raw_scores
 from oddflow.models.encoding import fields as f
 from oddflow.models.encoding import grid
 from oddflow.models.model import load
@@ -76,6 +77,14 @@ def test_on_a_budget_the_networks_take_the_most_suspicious(model):
     assert not np.isnan(model.judge(heads, Thresholds(), network_budget=0).scores).any()
 
 
+def test_the_budget_holds_without_neighbours():
+    heads = read(SUSPECT)
+    hurried = load(device="cpu").judge(heads, Thresholds(), network_budget=5)
+    seen = ~np.isnan(hurried.scores[:, 0])
+    assert len(np.unique(grid.encode(heads)[seen], axis=0)) == 5
+    assert np.isnan(hurried.score).tolist() == (~seen).tolist()
+
+
 def test_warming_up_catches_engines_that_disagree_with_the_reference(model, tmp_path):
     model.warm_up()
     networks = model.contents.networks
@@ -100,6 +109,33 @@ def test_asking_for_cuda_without_it_is_an_error():
         oddflow.load(device="cuda")
 
 
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """Returns Triton's driver."""
+    driver = Mock()
+    monkeypatch.setitem(sys.modules, "triton.runtime", Mock(driver=driver))
+    monkeypatch.setattr(engines, "_has_driver", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: (9, 0))
+    return driver.active
+
+
+def test_a_gpu_is_chosen_by_its_number(two_gpus):
+    assert [engines.choose_device(name) for name in ("auto", "CUDA:1")] == ["cuda", "cuda:1"]
+    with pytest.raises(ModelError, match="the last GPU here is cuda:1"):
+        engines.choose_device("cuda:2")
+    with pytest.raises(ModelError, match="must be auto, cpu"):
+        engines.choose_device("cuda:-1")
+
+
+def test_a_gpu_without_a_c_compiler_is_passed_over(two_gpus):
+    two_gpus.get_current_target.side_effect = RuntimeError("Failed to find C compiler.")
+    assert engines.choose_device("auto") == "cpu"
+    with pytest.raises(ModelError, match="needs a C compiler"):
+        engines.choose_device("cuda")
+
+
 def test_scoring_on_a_cpu_never_imports_torch():
     program = f"import oddflow, sys; oddflow.load(device='cpu').score({str(SUSPECT)!r})"
     subprocess.run(
@@ -118,6 +154,6 @@ def test_python_callers_hear_of_bad_input(tmp_path):
 
 
 def test_a_batch_that_goes_through_in_parts_scores_the_same(trained_model, model, monkeypatch):
-    monkeypatch.setitem(raw_scores.PART_FLOWS, "fields", 16)
+    monkeypatch.setattr(raw_scores, "PART_GRIDS", 16)
     in_parts = load(trained_model, "cpu").raw_scores(read(SUSPECT))
     np.testing.assert_array_equal(in_parts, model.raw_scores(read(SUSPECT)))

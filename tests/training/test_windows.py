@@ -1,4 +1,4 @@
-"""Later windows and provisional heads, from training to reasons."""
+"""Later windows, from training to reasons."""
 
 import json
 from dataclasses import replace
@@ -13,13 +13,12 @@ from oddflow.models.encoding import grid
 from oddflow.models.model import load
 from oddflow.models.presets import PRESETS
 from oddflow.models.results import UNJUDGED, Thresholds
-from oddflow.traffic.heads import PROVISIONAL, REVISED
+from oddflow.output import result_records
 from oddflow.training import sample as sampling
-from oddflow.training import unfinished
 from oddflow.training.sample import Sample
 from oddflow.training.train import Trainer, Watcher
 from tests.models.flows import NORMAL, dns_query, heads_of, read
-from tests.traffic.shorthand import pcap, tcp, udp
+from tests.traffic.shorthand import pcap, udp
 from tests.training.office import Office, heads
 
 DEFAULT = Thresholds()
@@ -44,18 +43,11 @@ def model(model_folder):
 
 @pytest.fixture(scope="module")
 def another_day():
-    return heads(Office(1).normal(1200, slow_share=0.3), provisional_seconds=2)
+    return heads(Office(1).normal(1200, slow_share=0.3))
 
 
 def ids(heads):
     return set(heads.flows["flow_id"].tolist())
-
-
-def on_a_tap(flows):
-    """Provisional and revised heads, in the same order. A last packet lets the time pass."""
-    emitted = heads([*flows, [(60, udp(sport=9))]], provisional_seconds=2)
-    emitted = emitted.take(np.argsort(emitted.flows["flow_id"]))
-    return [emitted.where(emitted.flows["stage"] == stage) for stage in (PROVISIONAL, REVISED)]
 
 
 def shell(office):
@@ -101,9 +93,8 @@ def test_a_tunnel_after_a_normal_opening_is_flagged_in_a_window(model, opening, 
     assert len(set(flagged["flow_id"][flagged["window"] > 0])) >= 14
 
 
-@pytest.mark.parametrize("kind", ["window", "stage"])
-def test_normal_windows_and_provisional_heads_stay_near_the_set_rate(model, another_day, kind):
-    chosen = another_day.where(another_day.flows[kind] == 1)
+def test_normal_windows_stay_near_the_set_rate(model, another_day):
+    chosen = another_day.where(another_day.flows["window"] == 1)
     assert len(chosen) > 400
     assert (model.judge(chosen, Thresholds(0.02)).anomalous == 1).mean() < 0.04
     assert model.judge(chosen, DEFAULT).anomalous.sum() <= 3
@@ -112,36 +103,6 @@ def test_normal_windows_and_provisional_heads_stay_near_the_set_rate(model, anot
 def test_the_threshold_for_windows_is_not_idle(model, another_day):
     windows = another_day.where(another_day.flows["window"] > 0)
     assert 0.03 < model.judge(windows, Thresholds(0.1)).anomalous.mean() < 0.15
-
-
-def test_a_head_that_is_cut_off_raises_no_provisional_alarm(model):
-    begun = unfinished.beginnings(heads(Office(3).normal(60), windows=False))
-    assert model.judge(begun, DEFAULT).anomalous.mean() < 0.01
-    as_if_over = replace(begun, flows=begun.flows.copy())
-    as_if_over.flows["stage"] = REVISED
-    assert model.judge(as_if_over, DEFAULT).anomalous.mean() > 0.3
-
-
-def test_what_is_odd_already_is_flagged_at_once(model):
-    office = Office(4)
-    tunnel = [office.dns(office.random.randbytes(30).hex().encode() + b".t.example.net", 16)]
-    probes = [[(0, tcp("S", dport=port, ttl=41))] for port in (23, 443, 3389)]
-    early, final = (model.judge(stage, DEFAULT) for stage in on_a_tap(tunnel + probes))
-    assert early.anomalous.tolist() == final.anomalous.tolist() == [1] * 4
-    assert not {"packets", "replies"} & {r["field"] for x in early.reasons.values() for r in x}
-
-
-def test_training_cuts_heads_as_the_flow_table_does():
-    refused = [(0, tcp("S", dport=1)), (0.1, tcp("RA", dport=1, reply=True))]
-    reset = [(at / 9, tcp(flags, reply=at == 1)) for at, flags in enumerate(["S", "SA", "A", "R"])]
-    office = Office(5)
-    flows = [*office.normal(100, 0.5), refused, reset, office.tcp_flow(80, [])]
-    finals = heads(flows, windows=False)
-    cut = unfinished.as_provisional(finals.take(np.argsort(finals.flows["flow_id"])))
-    emitted, _ = on_a_tap(flows)
-    assert ids(cut) == ids(emitted)
-    assert np.array_equal(cut.packets, emitted.packets)
-    assert np.array_equal(cut.data, emitted.data)
 
 
 def test_a_window_has_no_opening_and_no_random_bytes():
@@ -185,18 +146,21 @@ def test_habits_come_from_every_flow_and_not_from_the_sample():
     np.testing.assert_equal(few, everything)
 
 
-def test_a_folder_with_neither_calibration_finds_no_window_odd(model, another_day, tmp_path):
-    plain = replace(model.contents.calibration, windows=None, provisional=None)
+def test_a_folder_that_saw_too_few_windows_judges_none(model, another_day, tmp_path):
+    plain = replace(model.contents.calibration, windows=None)
     neighbours = model.contents.neighbours.of_heads
     folder.write(tmp_path, replace(model.contents, calibration=plain, neighbours=neighbours))
     some = another_day.slice(0, 200)
     results = load(tmp_path, "cpu").judge(some, DEFAULT)
     later = some.flows["window"] > 0
     assert later.any() and results.score[~later].any()
-    assert not any(each[later].any() for each in (results.score, results.scores, results.anomalous))
+    assert np.isnan(results.score[later]).all() and np.isnan(results.scores[later]).all()
+    assert (results.anomalous == UNJUDGED).tolist() == later.tolist()
+    record = result_records(results)[later.argmax()]
+    assert (record["score"], record["anomalous"]) == (None, None)
 
 
-def test_the_paper_preset_judges_windows_and_provisional_heads(another_day, tmp_path):
+def test_the_paper_preset_judges_windows(another_day, tmp_path):
     paper = PRESETS["paper"]
     small = replace(
         paper,
@@ -206,11 +170,10 @@ def test_the_paper_preset_judges_windows_and_provisional_heads(another_day, tmp_
     sample = Sample.draw([heads(Office(8).normal(220))], 10**6)
     Trainer(sample, small, effort=0.02).train(tmp_path, Watcher())
     results = load(tmp_path, "cpu").judge(another_day.slice(0, 300), Thresholds(0.01))
-    for kind in ("window", "stage"):
-        verdicts = results.anomalous[results.flows[kind] == 1]
-        assert len(verdicts) > 10
-        assert UNJUDGED not in verdicts
-        assert verdicts.mean() < 0.15
+    verdicts = results.anomalous[results.flows["window"] == 1]
+    assert len(verdicts) > 10
+    assert UNJUDGED not in verdicts
+    assert verdicts.mean() < 0.15
 
 
 def test_commands_show_windows(model_folder, tmp_path, capfd):
