@@ -18,12 +18,18 @@ from prometheus_client import (
     ProcessCollector,
     disable_created_metrics,
 )
-from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
 from oddflow.models.results import DETECTORS, Results
 from oddflow.service.bus import Bus, UnavailableError
 from oddflow.service.counters import Books, Count
+from oddflow.service.runtime import bugs
 from oddflow.traffic.heads import is_flow, is_window
 from oddflow.traffic.reasons import REASONS
 
@@ -46,6 +52,7 @@ class Metrics:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self.registry.register(_BusCollector(bus))
+        self.registry.register(_BugCollector())
         self._scores = _ScoreHistogram()
         self.registry.register(self._scores)
 
@@ -171,6 +178,13 @@ class _ScoreHistogram(Collector):
             counts, total = self._counts.cumsum().tolist(), self._sum
         buckets = list(zip([*map(str, SCORES), "+Inf"], counts, strict=True))
         yield HistogramMetricFamily("oddflow_score", "Scores of flows.", buckets, total)
+
+
+class _BugCollector(Collector):
+    def collect(self) -> Iterator[Metric]:
+        """One series from the start, so that Prometheus sees the first bug as an increase."""
+        text = "Errors in oddflow's own code. The log has their tracebacks."
+        yield CounterMetricFamily("oddflow_internal_errors", text, bugs.count)
 
 
 class _BusCollector(Collector):

@@ -18,7 +18,7 @@ from oddflow.service.bus import Bus, UnavailableError
 from oddflow.service.bus.connections import OwnConnections
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.metrics import Metrics
-from oddflow.service.runtime import log, repeating
+from oddflow.service.runtime import bugs, log, repeating
 
 if TYPE_CHECKING:
     from oddflow.service.worker.loop import ScoringWorker
@@ -36,8 +36,16 @@ def start(redis_url: str | None) -> tuple[Bus, Metrics]:
         signal.signal(number, _end_now)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     log.setLevel(logging.INFO)
+    threading.excepthook = _thread_died
+    os.umask(0o077)  # what the service writes says who talked to whom
     bus = MemoryBus() if redis_url is None else _open_redis(redis_url)
     return bus, Metrics(bus)
+
+
+def _thread_died(death: threading.ExceptHookArgs) -> None:
+    name = death.thread.name if death.thread else "a thread"
+    bugs.add(name, lasting=True)
+    log.error("%s has ended; please report this bug", name, exc_info=death.exc_value)
 
 
 def _end_now(number: int, _: object) -> None:
