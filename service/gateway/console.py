@@ -10,8 +10,7 @@ from oddflow.service.gateway.explain import explain_routes
 from oddflow.service.gateway.page import page_routes
 from oddflow.service.gateway.routing import problems
 from oddflow.service.gateway.schemas import Flow
-from oddflow.service.monitor.oddest import KEPT_A_PERIOD
-from oddflow.service.monitor.recent import RATES, SLOT_SECONDS
+from oddflow.service.monitor.recent import MAX_ODDEST, RATES, SLOT_SECONDS
 
 
 class Series(BaseModel):
@@ -31,14 +30,18 @@ class Flagged(BaseModel):
 
 class Recent(BaseModel):
     series: Series
-    would_flag: list[Flagged] = Field(description="Of the judged flows, from the highest rate on.")
+    model: str = Field(description="The model that scored the latest flows.")
+    judged: int = Field(description="The last hour's flows that this model gave a verdict.")
+    would_flag: list[Flagged] = Field(description="Of those flows, from the highest rate on.")
 
 
 class RecentFlow(Flow):
     has_packets: bool
+    false_alarm_rate: float | None = Field(description="The rate by which it was judged.")
 
 
 class Oddest(BaseModel):
+    model: str = Field(description="The model that scored them.")
     flows: list[RecentFlow]
 
 
@@ -61,16 +64,17 @@ def console_routes(gateway: Gateway) -> APIRouter:
         )
         pairs = zip(RATES, counts.would_flag, strict=True)
         flagged = [Flagged(false_alarm_rate=rate, flows=flows) for rate, flows in pairs]
-        return Recent(series=series, would_flag=flagged)
+        return Recent(
+            series=series, model=counts.model, judged=counts.judged_by_model, would_flag=flagged
+        )
 
     @router.get("/recent/flows", responses=problems(422, 503), response_model_exclude_unset=True)
     def list_oddest_flows(
-        limit: Annotated[int, Query(ge=1, le=KEPT_A_PERIOD)] = KEPT_A_PERIOD,
+        limit: Annotated[int, Query(ge=1, le=MAX_ODDEST)] = MAX_ODDEST,
     ) -> Oddest:
         """The highest scores of about the last hour, under the model in use."""
         monitor.require()
-        oddest = monitor.recent.oddest()[:limit]
-        records = [flow.record | {"has_packets": flow.head is not None} for flow in oddest]
-        return Oddest.model_validate({"flows": records})
+        records = [flow.record for flow in monitor.recent.oddest()[:limit]]
+        return Oddest.model_validate({"model": monitor.recent.model, "flows": records})
 
     return router

@@ -1,4 +1,4 @@
-"""The scores of the flows that came lately, in bounded memory."""
+"""The last hour's scores, in memory: their counts, and the highest with their packets."""
 
 from __future__ import annotations
 
@@ -8,24 +8,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from oddflow.models.results import UNJUDGED, Results, Thresholds
-from oddflow.service.bus.findings import Findings, lots
-from oddflow.service.monitor.oddest import Oddest, OddFlow
-from oddflow.traffic.heads import PROVISIONAL, REVISED
+from oddflow.output import Record, result_records
+from oddflow.rows import take_results
+from oddflow.service.bus.findings import Findings
+from oddflow.traffic.heads import Heads
 
 SLOT_SECONDS = 10
 SLOTS = 360
 # The histogram's edges are the rates that people choose, so that its counts are exact.
 RATES = (0.1, *(float(f"{digit}e-{power}") for power in range(2, 7) for digit in (7, 5, 3, 2, 1)))
 _CUTOFFS = np.array([Thresholds(rate).cutoffs()["score"] for rate in RATES], np.float32)
-# A flow's bin is the number of cutoffs below its score. The last is for the starter weights.
-_NO_VERDICT = len(RATES) + 1
-# Provisional scores that are remembered, so that the revised ones can take their place. One that
-# is overwritten stays counted as it first came.
-_AWAITED = 1 << 19
-_COUNTED = np.dtype([("lot", "f8"), ("slot", "i4"), ("bin", "u1"), ("anomalous", "u1")])
+# Each period keeps its own oddest flows, so that the list is still full when a burst expires.
+PERIODS = 6
+MAX_ODDEST = 100
 
 
 @dataclass(frozen=True)
@@ -36,68 +33,85 @@ class Counts:
     flows: list[int]
     judged: list[int]
     anomalous: list[int]
-    would_flag: list[int]  # for each of RATES, over all slots
+    model: str  # the last two are of this model's scores alone
+    judged_by_model: int
+    would_flag: list[int]  # for each of RATES
+
+
+@dataclass(frozen=True)
+class OddFlow:
+    score: float
+    record: Record
+    head: Heads | None
 
 
 class RecentFlows:
     """Flows count when they arrive, whatever their packets' time. Any thread may call this."""
 
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
+        self.model = ""
         self._clock = clock
         self._lock = threading.Lock()
-        self._slots = np.full(SLOTS, -1)  # which slot each row of the ring holds
-        self._counts = np.zeros((SLOTS, _NO_VERDICT + 1, 2), np.int64)  # [row, bin, anomalous]
-        self._awaited = np.zeros(_AWAITED, _COUNTED)
-        self._oddest = Oddest(SLOTS * SLOT_SECONDS)
+        self._slots = np.full(SLOTS, -1)  # which slot each row of the two rings holds
+        self._totals = np.zeros((SLOTS, 3), np.int64)  # flows, judged, anomalous
+        self._histogram = np.zeros((SLOTS, len(RATES) + 1), np.int64)  # by cutoffs below the score
+        self._oddest: dict[int, list[OddFlow]] = {}  # by period, highest score first
 
-    def add(self, findings: Findings) -> None:
-        now, drawn = self._clock(), lots(findings.results.flows)
+    def add(self, batch: Findings) -> None:
+        slot = self._slot()
         with self._lock:
-            self._count(findings.results, drawn, int(now // SLOT_SECONDS))
-            self._oddest.add(findings, drawn, now)
+            if batch.model != self.model:  # two models' scores do not compare
+                self.model, self._histogram[:], self._oddest = batch.model, 0, {}
+            self._count(batch.results, slot)
+            self._rank(batch, slot * PERIODS // SLOTS)
 
     def counts(self) -> Counts:
-        slots = np.arange(1 - SLOTS, 1) + int(self._clock() // SLOT_SECONDS)
+        slots = np.arange(1 - SLOTS, 1) + self._slot()
+        rows = slots % SLOTS
         with self._lock:
-            counts = self._counts[slots % SLOTS] * self._holds(slots)[:, None, None]
-        by_bin = counts.sum(axis=2)
-        return Counts(
-            start=int(slots[0]) * SLOT_SECONDS,
-            flows=by_bin.sum(axis=1).tolist(),
-            judged=by_bin[:, :_NO_VERDICT].sum(axis=1).tolist(),
-            anomalous=counts[:, :, 1].sum(axis=1).tolist(),
-            would_flag=by_bin[:, 1:_NO_VERDICT].sum(axis=0)[::-1].cumsum()[::-1].tolist(),
-        )
+            held = self._slots[rows] == slots
+            flows, judged, anomalous = (self._totals[rows] * held[:, None]).T.tolist()
+            histogram, model = self._histogram[rows[held]].sum(axis=0), self.model
+        by_model, *would_flag = histogram[::-1].cumsum()[::-1].tolist()
+        start = int(slots[0]) * SLOT_SECONDS
+        return Counts(start, flows, judged, anomalous, model, by_model, would_flag)
 
     def oddest(self) -> list[OddFlow]:
         """Highest score first."""
         with self._lock:
-            return self._oddest.ranked(self._clock())
+            self._expire(self._slot() * PERIODS // SLOTS)
+            flows = [flow for period in self._oddest.values() for flow in period]
+        return sorted(flows, key=lambda flow: -flow.score)
 
-    def _count(self, results: Results, drawn: NDArray[np.float64], slot: int) -> None:
-        if self._slots[slot % SLOTS] != slot:
-            self._slots[slot % SLOTS], self._counts[slot % SLOTS] = slot, 0
-        new = np.empty(len(results), _COUNTED)
-        new["lot"], new["slot"], new["anomalous"] = drawn, slot, results.anomalous == 1
-        bins = np.searchsorted(_CUTOFFS, results.score)
-        new["bin"] = np.where(results.anomalous == UNJUDGED, _NO_VERDICT, bins)
-        stage, places = results.flows["stage"], (drawn * _AWAITED).astype(np.intp)
-        self._tally(new[stage != REVISED], 1)
-        self._awaited[places[stage == PROVISIONAL]] = new[stage == PROVISIONAL]
+    def _slot(self) -> int:
+        return int(self._clock() // SLOT_SECONDS)
 
-        revised = np.flatnonzero(stage == REVISED)
-        old = self._awaited[places[revised]]
-        known = (old["lot"] == drawn[revised]) & self._holds(old["slot"])
-        revised, old = revised[known], old[known]
-        new["slot"][revised] = old["slot"]
-        self._tally(old, -1)
-        self._tally(new[revised], 1)
-        self._awaited["lot"][places[revised]] = -1
+    def _count(self, results: Results, slot: int) -> None:
+        row = slot % SLOTS
+        if self._slots[row] != slot:
+            self._slots[row], self._totals[row], self._histogram[row] = slot, 0, 0
+        scores = results.score[results.anomalous != UNJUDGED]
+        self._totals[row] += len(results), len(scores), np.count_nonzero(results.anomalous == 1)
+        bins = np.searchsorted(_CUTOFFS, scores)
+        self._histogram[row] += np.bincount(bins, minlength=len(RATES) + 1)
 
-    def _holds(self, slots: NDArray[np.integer]) -> NDArray[np.bool_]:
-        held: NDArray[np.bool_] = self._slots[slots % SLOTS] == slots
-        return held
+    def _rank(self, batch: Findings, period: int) -> None:
+        self._expire(period)
+        kept, scores = self._oddest.setdefault(period, []), batch.results.score
+        rows = np.flatnonzero(scores > (kept[-1].score if len(kept) == MAX_ODDEST else -np.inf))
+        if not len(rows):
+            return
+        rows = np.sort(rows[np.argsort(-scores[rows], kind="stable")[:MAX_ODDEST]])
+        for row, record in zip(
+            rows, result_records(take_results(batch.results, rows)), strict=True
+        ):
+            place = np.flatnonzero(batch.rows == row)
+            head = batch.heads.take(place) if len(place) else None  # a copy, so the batch can go
+            record |= {"has_packets": head is not None, "false_alarm_rate": batch.false_alarm_rate}
+            kept.append(OddFlow(scores[row], record, head))
+        kept.sort(key=lambda flow: -flow.score)
+        del kept[MAX_ODDEST:]
 
-    def _tally(self, flows: NDArray[np.void], change: int) -> None:
-        where = flows["slot"] % SLOTS, flows["bin"], flows["anomalous"]
-        np.add.at(self._counts.reshape(-1), np.ravel_multi_index(where, self._counts.shape), change)
+    def _expire(self, period: int) -> None:
+        for old in self._oddest.keys() - range(period - PERIODS + 1, period + 1):
+            del self._oddest[old]
