@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -18,7 +19,7 @@ from typing import Any
 import polars as pl
 
 from oddflow import durations
-from oddflow.addresses import Network, subnet
+from oddflow.addresses import KeyRange, Network, address_key, key_range, subnet
 from oddflow.settings import SettingsError, setting_key
 from oddflow.subnets import in_networks
 from oddflow.traffic.protocols import ICMPV6, TCP, UDP, WITH_PORTS
@@ -123,6 +124,47 @@ class Rule:
         if self.proto is not None:
             tests.append(proto == self.proto)
         return pl.all_horizontal(tests).fill_null(False)
+
+    @cached_property
+    def key_ranges(self) -> list[KeyRange]:
+        return [key_range(network) for network in (self.ip, self.src_ip, self.dest_ip) if network]
+
+
+def first_matches(rules: Sequence[Rule], rows: pl.DataFrame) -> pl.Series:
+    """For each row, the ID of the first rule that matches it and its `detector`, or null."""
+    found = [
+        pl.when(
+            rule.matches(), pl.col("detector") == rule.detector if rule.detector else True
+        ).then(pl.lit(rule.id))
+        for rule in _candidates(rules, rows)
+    ]
+    return rows.with_columns(rule=pl.coalesce(*found, pl.lit(None, pl.String)))["rule"]
+
+
+def _candidates(rules: Sequence[Rule], rows: pl.DataFrame) -> list[Rule]:
+    """Of thousands of rules, only those whose every value is in some row are worth a query."""
+
+    def distinct(*columns: str) -> list[Any]:
+        return pl.concat(rows[column] for column in columns).drop_nulls().unique().to_list()
+
+    def reaches(values: list[Any], low: Any, high: Any) -> bool:
+        at = bisect_left(values, low)
+        return at < len(values) and values[at] <= high
+
+    if not rules:
+        return []
+    keys, ports = sorted(map(address_key, distinct("src_ip", "dest_ip"))), distinct("dest_port")
+    ports.sort()
+    domains = {
+        name.split(".", cut)[-1] for name in distinct("name") for cut in range(name.count(".") + 1)
+    }
+    return [
+        rule
+        for rule in rules
+        if (not rule.domain or rule.domain in domains)
+        and (not rule.dest_port or reaches(ports, *rule.dest_port))
+        and all(reaches(keys, *span) for span in rule.key_ranges)
+    ]
 
 
 def parse_rules(text: str) -> list[Rule]:

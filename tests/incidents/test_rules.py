@@ -1,7 +1,7 @@
 import polars as pl
 import pytest
 
-from oddflow.incidents.rules import Rule, parse_rules
+from oddflow.incidents.rules import Rule, first_matches, parse_rules
 from oddflow.records import complete
 from oddflow.settings import SettingsError
 
@@ -31,6 +31,10 @@ FLOWS = {
     "six": ("a00:42::", "a00:a::", 6, 443, None),  # its bytes begin as 10.0.0.66's do
     "scan": ("10.0.0.5", None, None, None, None),
 }
+_COLUMNS = "src_ip", "dest_ip", "proto", "dest_port", "name"
+FRAME = complete(pl.DataFrame(list(FLOWS.values()), _COLUMNS, orient="row")).with_columns(
+    detector=pl.lit("beacon")
+)
 
 
 def test_a_file_as_typed_reads_like_a_clean_one():
@@ -100,7 +104,13 @@ def test_a_list_may_be_indented_unevenly_and_have_commas():
     ],
 )
 def test_a_rule_matches_what_has_all_its_fields(fields, hidden):
-    columns = "src_ip", "dest_ip", "proto", "dest_port", "name"
-    frame = complete(pl.DataFrame(list(FLOWS.values()), columns, orient="row"))
-    matched = frame.select(Rule.of(fields).matches()).to_series().to_list()
-    assert matched == [name in hidden.split() for name in FLOWS]
+    rule, expected = Rule.of(fields), [name in hidden.split() for name in FLOWS]
+    assert FRAME.select(rule.matches()).to_series().to_list() == expected
+    assert first_matches([rule], FRAME).is_not_null().to_list() == expected
+
+
+def test_a_row_goes_to_the_first_rule_for_its_detector():
+    rules = parse_rules("port=443 detector=rate\nport=9\nport=53\ndomain=example.com")
+    assert first_matches(rules, FRAME).to_list() == [rules[3].id, rules[2].id, *[None] * 4]
+    assert first_matches([], FRAME).to_list() == [None] * 6
+    assert first_matches(rules, FRAME.clear()).to_list() == []
