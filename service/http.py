@@ -12,7 +12,7 @@ from importlib.metadata import version
 from typing import Any
 
 import uvicorn
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -23,7 +23,8 @@ from oddflow.service.access import Guard, describe_guard, is_loopback
 from oddflow.service.bus import OverloadError, UnavailableError
 from oddflow.service.bus.producer import ModelChangedError
 from oddflow.service.metrics import Metrics
-from oddflow.service.runtime import log
+from oddflow.service.query import refuse_unknown_parameters
+from oddflow.service.runtime import LASTING_BUG_SECONDS, bugs, log
 from oddflow.service.state import DISK_FULL
 from oddflow.settings import SettingsError, clean_token
 
@@ -100,7 +101,14 @@ def first_fault(errors: Sequence[Mapping[str, Any]]) -> str:
 def base_app(metrics: Metrics, check_ready: Callable[[], object]) -> FastAPI:
     """`check_ready` raises UnavailableError while the role cannot work."""
     # FastAPI's own pages load their scripts from the internet.
-    app = FastAPI(title="oddflow", version=version("oddflow"), docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="oddflow",
+        version=version("oddflow"),
+        docs_url=None,
+        redoc_url=None,
+        openapi_url=None,
+        dependencies=[Depends(refuse_unknown_parameters)],
+    )
 
     @app.exception_handler(OddflowError)
     @app.exception_handler(OSError)
@@ -114,14 +122,20 @@ def base_app(metrics: Metrics, check_ready: Callable[[], object]) -> FastAPI:
     async def refuse_values(_: Request, error: RequestValidationError) -> Response:
         return JSONResponse({"detail": first_fault(error.errors())}, 422)
 
-    @app.get("/healthz")
+    @app.get("/openapi.json", include_in_schema=False)
+    def describe() -> Response:
+        return JSONResponse(app.openapi())
+
+    @app.get("/healthz", responses={503: {"model": Problem}})
     async def healthz() -> Health:
-        """The process is alive."""
+        """The process is alive, and no background task has kept failing for a minute."""
+        bugs.check(LASTING_BUG_SECONDS)
         return Health(status="ok")
 
     @app.get("/readyz", responses={503: {"model": Problem}})
     def readyz() -> Health:
-        """The bus answers, and a warm worker is on it."""
+        """The bus answers, a warm worker is on it, and no background task is failing."""
+        bugs.check()
         try:
             check_ready()
         except UnavailableError:
