@@ -47,6 +47,7 @@ from oddflow.traffic.reasons import (
     NOT_IP,
     TOO_DEEP,
     TRUNCATED,
+    TUNNEL_FRAGMENT,
 )
 from oddflow.traffic.tunnels import inside_ip, inside_udp
 
@@ -218,7 +219,7 @@ def _decode_frame(
     for depth in range(MAX_TUNNELS + 1):
         layer, at, segment, vlans = find_ip(frame, at, layer, segment, vlans)
         reason = _read_ip(packet, frame[at:], on_wire - at, segment) if layer == IP else layer
-        if reason and depth and reason != NOT_IP:
+        if reason and depth and reason not in (NOT_IP, TUNNEL_FRAGMENT):
             return 0  # it only looked like a tunnel, so the packet around it stands
         packet.carrier = carrier
         if reason:

@@ -99,6 +99,8 @@ def _llc(frame: Bytes, at: int) -> tuple[int, int]:
 @inline
 def _wifi(frame: Bytes, at: int, padded: bool) -> tuple[int, int]:
     kind, flags = u8(frame, at), u8(frame, at + 1)
+    if kind & 3:  # no version, but the flags: Cisco's CAPWAP swaps these two bytes
+        kind, flags = flags, kind
     if kind & 0x4F != 0x08 or le16(frame, at + 22) & 0xF:  # no data, or a later piece of it
         return NOT_IP, at
     size = 30 if flags & 3 == 3 else 24

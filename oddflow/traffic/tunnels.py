@@ -25,14 +25,17 @@ from oddflow.traffic.protocols import (
     IPV6_IN_IP,
     MPLS_IN_IP,
 )
+from oddflow.traffic.reasons import TUNNEL_FRAGMENT
 
 Inside: TypeAlias = tuple[int, int, int]
 
 L2TP_PORT, GTP_PORT, TEREDO_PORT, GRE_PORT, VXLAN_GPE_PORT = 1701, 2152, 3544, 4754, 4790
-GENEVE_PORT, MPLS_PORT = 6081, 6635
+CAPWAP_PORT, GENEVE_PORT, MPLS_PORT = 5247, 6081, 6635
 VXLAN_PORTS = (4789, 8472)  # the standard's, and Linux's default
 ERSPAN_2, ERSPAN_3, WCCP = 0x88BE, 0x22EB, 0x883E
 GRE_CHECKSUM, GRE_ROUTING, GRE_KEY, GRE_SEQUENCE, GRE_ACK = 0x8000, 0x4000, 0x2000, 0x1000, 0x80
+ARUBA_FIRST, ARUBA_LAST, ARUBA_STEP = 0x8200, 0x8370, 0x10  # a type for each wireless network
+CAPWAP_NATIVE, CAPWAP_FRAGMENT, CAPWAP_KEEP_ALIVE, CAPWAP_WIFI = 0x100, 0x80, 0x08, 1
 GTP_USER_DATA = 0xFF
 TZSP_PADDING, TZSP_END = 0, 1
 
@@ -59,7 +62,22 @@ def _gre(frame: Bytes, at: int) -> Inside:
         return IP if bits >> 10 & 0x1F == 2 else ETHERNET, at + (20 if bits & 1 else 12), session
     if kind == WCCP:  # version 2 adds a redirect header
         return IP, at if u8(frame, at) >> 4 == 4 else at + 4, key
+    if ARUBA_FIRST <= kind <= ARUBA_LAST and kind % ARUBA_STEP == 0:
+        return WIFI, at, key
     return kind, at, key
+
+
+@inline
+def _capwap(frame: Bytes, at: int) -> Inside:
+    bits = be32(frame, at)
+    size = 4 * (bits >> 19)
+    if not 8 <= size < 128 or bits & CAPWAP_KEEP_ALIVE:  # a larger size has a preamble: DTLS's
+        return OPAQUE, at, 0
+    if bits & CAPWAP_FRAGMENT and be16(frame, at + 6) >> 3:
+        return TUNNEL_FRAGMENT, at, 0
+    if bits & CAPWAP_NATIVE:
+        return WIFI if bits >> 9 & 0x1F == CAPWAP_WIFI else OPAQUE, at + size, 0
+    return ETHERNET, at + size, 0
 
 
 @inline
@@ -129,6 +147,8 @@ def inside_udp(frame: Bytes, at: int, tzsp_ports: Records) -> Inside:
         return OPAQUE, at, 0
     if GTP_PORT in (source, dest):
         return _gtp(frame, at)
+    if CAPWAP_PORT in (source, dest):
+        return _capwap(frame, at)
     if L2TP_PORT in (source, dest):
         return _l2tp(frame, at)
     if TEREDO_PORT in (source, dest):

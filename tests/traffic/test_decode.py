@@ -4,7 +4,17 @@ import pytest
 
 from tests.traffic import shorthand as p
 from tests.traffic.reading import read
-from tests.traffic.wrappings import EVERY_FRAME, FRAME, INNER, LINKS, OUTER, TUNNELS, H, gre
+from tests.traffic.wrappings import (
+    EVERY_FRAME,
+    FRAME,
+    INNER,
+    LINKS,
+    OUTER,
+    TUNNELS,
+    H,
+    gre,
+    over_udp,
+)
 
 V6 = {"src": "2001:db8::1", "dest": "2001:db8::2"}
 
@@ -22,6 +32,15 @@ def test_the_innermost_packet_makes_the_flow(name):
     assert (result.data, result.records[0].get("tunnel_id")) == (INNER, tunnel_id)
 
 
+def test_capwap_counts_a_split_frame_once_and_leaves_its_own_messages_as_a_flow():
+    first, later = H("00100280 00070000") + FRAME[:48], H("001002c0 00070030") + FRAME[48:]
+    result = read(p.pcap([over_udp(5247, first), over_udp(5247, later)]))
+    assert (result.sizes, result.column("length")) == ([1], [len(INNER)])
+    assert result.summary.skipped == {"tunnel_fragment": 1}
+    for own in H("00100008 00000000"), H("01000000 17fefd00"):  # a keep-alive, and DTLS
+        assert read(p.pcap([over_udp(5247, own + FRAME)])).records[0]["dest_port"] == 5247
+
+
 def test_tshark_finds_the_same_packet_in_the_fixtures(program, tmp_path):
     links, frames = zip(*EVERY_FRAME.values(), strict=True)
     blocks = [p.packet_block(frame, 1, number) for number, frame in enumerate(frames)]
@@ -30,7 +49,8 @@ def test_tshark_finds_the_same_packet_in_the_fixtures(program, tmp_path):
     command = [program("tshark"), "-nr", path, "-Tfields", "-Eoccurrence=l", "-eudp.dstport"]
     ports = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     missed = {name for name, port in zip(EVERY_FRAME, ports, strict=True) if port != "9999"}
-    assert missed <= {"pseudowire", "nflog, big-endian", "ipnet"}  # tshark 4.0 does not open these
+    # tshark 4.0 does not open these, and takes all 802.11 in CAPWAP for Cisco's.
+    assert missed <= {"pseudowire", "nflog, big-endian", "ipnet", "capwap, 802.11"}
 
 
 @pytest.mark.parametrize("port", [1701, 2152, 3544, 4754, 4789, 4790, 6081, 6635, 37008])

@@ -84,6 +84,11 @@ TUNNELS = {
     "l2tp": (0x10002, udp(H("0002 0001 0002 ff030021") + INNER, 1701, 1701, **OUTER)),
     "teredo": (None, over_udp(3544, ip(4, INNER, "2001::1", "2001::2"))),
     "mpls in udp": (None, over_udp(6635, H("00020140") + INNER)),
+    "aruba": (None, gre("0000 8200", WIFI)),
+    "aruba, another network": (None, gre("0000 8310", WIFI)),
+    "capwap": (None, over_udp(5247, H("00100200 00000000") + FRAME)),
+    "capwap, 802.11": (None, over_udp(5247, H("00200320 00000000 04c02a0000000000") + WIFI)),
+    "capwap, cisco": (None, over_udp(5247, H("00100300 00000000 0108") + WIFI[2:])),
     "gre in udp": (None, over_udp(4754, H("0000 0800") + INNER)),
 }
 EVERY_FRAME = {**LINKS, **{name: (101, packet) for name, (_, packet) in TUNNELS.items()}}
