@@ -1,45 +1,105 @@
-"""Captures in files, in folders and on standard input -> flow heads."""
+"""Captures in files, in folders, in uploads and on standard input -> flow heads and records."""
+
+from __future__ import annotations
 
 import re
-import stat
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from oddflow.chunks import STDIN, display_name, read_chunks
+from oddflow.chunks import (
+    STDIN,
+    File,
+    Upload,
+    display_name,
+    is_pipe,
+    naming,
+    peek,
+    read_chunks,
+    visible_files,
+)
 from oddflow.errors import CaptureError, LimitError
-from oddflow.traffic.framing import NotACaptureError
+from oddflow.traffic.compression import Unpacker, unpack
+from oddflow.traffic.formats import NEEDS_PACKETS, is_log
+from oddflow.traffic.framing import CaptureParser, Frames, is_capture
 from oddflow.traffic.heads import Heads
+from oddflow.traffic.merging import MAX_OPEN_FILES, Cursor, horizon, merge_times, take_merged
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.stream import FlowStream, Summary
 
+if TYPE_CHECKING:
+    import polars as pl
+
 READ_BYTES = 1 << 19  # fits the CPU's cache
 PEEK_BYTES = 1 << 12
-STRAYS_NAMED = 5
+MAX_NOTES = 100
+MAX_NAMED = 5  # of the files that a folder has and that are left out
+
+Input = str | File
 
 
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (CaptureError, LimitError) as error:
-        raise type(error)(f"{display_name(path)}: {error}") from None
-    except OSError as error:
-        raise CaptureError(f"{display_name(path)}: {error.strerror or error}") from None
+def content_of(file: File) -> str:
+    """Gives "capture", "log" or "other". A pipe is waited for."""
+    start = b""
+    with naming(file), suppress(CaptureError, LimitError):  # its reader reports damage
+        for piece in unpack(peek(file, PEEK_BYTES), Unpacker(1 << 40)):
+            start += piece
+            if len(start) >= PEEK_BYTES or (start and is_capture(start)):
+                break
+    return "capture" if is_capture(start) else "log" if is_log(start) else "other"
 
 
-def _start_ns(path: Path, options: TrafficOptions) -> int:
-    """The time of a file's first packet, or 0 if it has none."""
-    stream = FlowStream(options)
-    with _naming(path):
-        for chunk in read_chunks(path, PEEK_BYTES):
-            list(stream.feed(chunk))
-            if stream.first_ns is not None:
-                return stream.first_ns
-        stream.end_file()
-    return 0
+@dataclass
+class Listing:
+    """The files that some inputs stand for. A folder's captures go before its logs."""
+
+    files: list[File] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, inputs: Sequence[Input], with_logs: bool = False) -> Listing:
+        listing = cls()
+        for file in (each if isinstance(each, Upload) else Path(each) for each in inputs):
+            if isinstance(file, Upload) or file == STDIN:
+                listing.files.append(file)
+                continue
+            with naming(file):
+                file.stat()
+            listing.files += listing._in_folder(file, with_logs) if file.is_dir() else [file]
+        return listing
+
+    def _in_folder(self, folder: Path, with_logs: bool) -> list[Path]:
+        def fail(error: OSError) -> None:
+            with naming(Path(error.filename)):
+                raise error
+
+        sizes = {Path(path): status.st_size for path, status in visible_files(folder, fail)}
+        content = {path: content_of(path) for path in sorted(sizes, key=_natural) if sizes[path]}
+        name, kinds = display_name(folder), set(content.values())
+        wanted = "log" if with_logs and "log" in kinds and not _has_packets(content) else "capture"
+        if kinds and wanted not in kinds:
+            what = "a capture or a log" if with_logs else "a capture"
+            why = NEEDS_PACKETS if "log" in kinds else f"no file in this folder is {what}"
+            raise CaptureError(f"{name}: {why}")
+        others = [path.relative_to(folder) for path, kind in content.items() if kind != wanted]
+        if others:
+            names = ", ".join(map(display_name, others[:MAX_NAMED]))
+            more = f" and {len(others) - MAX_NAMED} more" if len(others) > MAX_NAMED else ""
+            self.notes.append(f"{name}: left out what is no {wanted}: {names}{more}")
+        elif not sizes:
+            self.notes.append(f"{name} has no files")
+        return [path for path, kind in content.items() if kind == wanted]
+
+
+def _has_packets(content: dict[Path, str]) -> bool:
+    """An empty log that was compressed passes for an empty capture."""
+    captures = (path for path, kind in content.items() if kind == "capture")
+    return any(_start_ns(path, TrafficOptions()) is not None for path in captures)
 
 
 def _natural(path: Path) -> list[str | int]:
@@ -48,22 +108,45 @@ def _natural(path: Path) -> list[str | int]:
     return [int(part) if at % 2 else part for at, part in enumerate(parts)]
 
 
-class CaptureReader:
-    """Reads the paths in the order given, as one stream: flows continue from file to file.
+def _start_ns(file: File, options: TrafficOptions) -> int | None:
+    """The time of a file's first packet. None if it has none that can be read."""
+    parser = CaptureParser(options)
+    with naming(file), suppress(CaptureError, LimitError):  # its reader reports that
+        for chunk in peek(file, PEEK_BYTES):
+            for _, frames in parser.feed(chunk):
+                return int(merge_times(frames)[0])
+    return None
 
-    A folder stands for the captures in it and below it, in the order of their first packets.
-    `files` has them all, in the order in which they are read.
+
+class _OpenFile(Cursor):
+    def __init__(self, batches: Iterator[Frames]) -> None:
+        super().__init__()
+        self._batches = batches
+
+    def read(self) -> Frames | None:
+        return next(self._batches, None)
+
+
+class CaptureReader:
+    """Reads captures as one stream: flows continue from file to file.
+
+    Files are read in the order of their first packets, and those that overlap are merged by time.
+    A pipe is read by itself, at its place among the inputs. `files` has them all, in that order.
     """
 
-    def __init__(self, paths: Sequence[str | Path], options: TrafficOptions) -> None:
+    def __init__(self, paths: Sequence[Input], options: TrafficOptions) -> None:
         self.options = options
         self._stream = FlowStream(options)
-        self._notes: list[str] = []
-        self.files: list[Path] = []
-        for path in map(Path, paths):
-            with _naming(path):
-                is_folder = path != STDIN and stat.S_ISDIR(path.stat().st_mode)
-            self.files += self._captures_in(path) if is_folder else [path]
+        listing = Listing.of(paths)
+        self._listing_notes, self._notes = listing.notes, list[str]()
+        self._groups: list[list[tuple[int, File]]] = []
+        for piped, group in groupby(listing.files, is_pipe):
+            if len(files := list(group)) == 1 or piped:
+                self._groups += [[(0, file)] for file in files]
+            else:
+                starts = [(_start_ns(file, options) or 0, file) for file in files]
+                self._groups.append(sorted(starts, key=lambda pair: pair[0]))
+        self.files = [file for group in self._groups for _, file in group]
 
     def __iter__(self) -> Iterator[Heads]:
         return self.read()
@@ -74,54 +157,60 @@ class CaptureReader:
         on_progress: Callable[[Summary], None] = lambda _: None,
     ) -> Iterator[Heads]:
         """`stop` ends even a silent pipe. After it, or a fault, the open flows still come out."""
+        return (heads for heads in self.steps(stop, on_progress) if heads is not None)
+
+    def steps(
+        self,
+        stop: threading.Event | None = None,
+        on_progress: Callable[[Summary], None] = lambda _: None,
+    ) -> Iterator[Heads | None]:
+        """As `read`, with a None after each piece of the input: the time to `take_records`."""
         stream = self._stream = FlowStream(self.options)
         failure = None
         try:
-            for path in self.files:
-                with _naming(path):
-                    for chunk in read_chunks(path, READ_BYTES, stop):
-                        yield from stream.feed(chunk)
-                        on_progress(stream.summary())
-                    stream.end_file(display_name(path))
-                if stop and stop.is_set():
-                    break
+            for data, frames in self.frames(stop):
+                yield from stream.feed_frames(data, frames)
+                on_progress(stream.summary())
+                yield None
         except (CaptureError, LimitError) as error:
             failure = error
         yield from stream.finish()
         on_progress(stream.summary())
+        yield None
         if failure:
             raise failure
 
+    def take_records(self) -> pl.DataFrame:
+        """The flow records that were made since the last call, with `options.records`."""
+        return self._stream.take_records()
+
     def summary(self) -> Summary:
         summary = self._stream.summary()
-        return replace(summary, notes=(*self._notes, *summary.notes))
+        return replace(summary, notes=(*self._listing_notes, *self._notes, *summary.notes))
 
-    def _captures_in(self, folder: Path) -> list[Path]:
-        starts: dict[Path, int] = {}
-        strays: list[str] = []
-        for path in sorted(_visible_files(folder), key=_natural):
-            try:
-                starts[path] = _start_ns(path, self.options)
-            except NotACaptureError:
-                strays.append(display_name(path.relative_to(folder)))
-        if strays and not starts:
-            raise CaptureError(f"{display_name(folder)}: no file in this folder is a capture")
-        if strays:
-            names = ", ".join(strays[:STRAYS_NAMED])
-            more = f" and {len(strays) - STRAYS_NAMED} more" if len(strays) > STRAYS_NAMED else ""
-            self._notes.append(
-                f"{display_name(folder)}: left out what is no capture: {names}{more}"
-            )
-        elif not starts:
-            self._notes.append(f"{display_name(folder)} has no files")
-        return sorted(starts, key=starts.__getitem__)
+    def frames(self, stop: threading.Event | None = None) -> Iterator[Frames]:
+        self._notes = []
+        for group in self._groups:
+            waiting, cursors = deque(group), list[Cursor]()
+            while (cursors := [cursor for cursor in cursors if cursor.ready()]) or waiting:
+                if stop and stop.is_set():
+                    waiting.clear()
+                due = waiting and (not cursors or waiting[0][0] <= horizon(cursors))
+                if due and len(cursors) < MAX_OPEN_FILES:
+                    cursors.append(_OpenFile(self._frames_of(waiting.popleft()[1], stop)))
+                elif cursors:
+                    if due:
+                        self._note(f"Over {MAX_OPEN_FILES} files overlap, so some are read late")
+                    yield take_merged(cursors)
 
+    def _frames_of(self, file: File, stop: threading.Event | None) -> Iterator[Frames]:
+        parser = CaptureParser(self.options)
+        with naming(file):
+            for chunk in read_chunks(file, READ_BYTES, stop):
+                yield from parser.feed(chunk)
+            if (note := parser.end_file()) and not (stop and stop.is_set()):
+                self._note(f"{display_name(file)} is {note}")
 
-def _visible_files(folder: Path) -> Iterator[Path]:
-    with _naming(folder):
-        paths = [path for path in folder.iterdir() if not path.name.startswith(".")]
-    for path in paths:
-        if path.is_file():
-            yield path
-        elif path.is_dir() and not path.is_symlink():
-            yield from _visible_files(path)
+    def _note(self, text: str) -> None:
+        if len(self._notes) < MAX_NOTES and text not in self._notes:
+            self._notes.append(text)

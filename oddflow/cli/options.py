@@ -20,7 +20,15 @@ Captures = Annotated[
     list[Path],
     typer.Argument(
         metavar="CAPTURE",
-        help="pcap or pcapng files (plain, gzip or zstd), folders of them, "
+        help="pcap or pcapng files (plain, gzip, zstd, bzip2 or xz), folders of them, "
+        "or - for standard input.",
+    ),
+]
+Inputs = Annotated[
+    list[Path],
+    typer.Argument(
+        metavar="INPUT",
+        help="Captures, Zeek logs or Suricata's eve.json (plain or compressed), folders of them, "
         "or - for standard input.",
     ),
 ]

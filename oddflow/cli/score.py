@@ -117,7 +117,7 @@ def _url_applies(context: typer.Context) -> bool:
 def _score_locally(
     captures: list[Path],
     folder: Path | None,
-    device: Device,
+    device: str,
     rate: float | None,
     tzsp_ports: list[int] | None,
     output: _Output,
@@ -131,7 +131,7 @@ def _score_locally(
     from oddflow.service.bus.summary import Tally
     from oddflow.service.worker.pacing import Pace
 
-    model = load(folder, device.value)
+    model = load(folder, device)
     thresholds = Thresholds(rate) if rate else Thresholds()
     options = traffic_options(tzsp_ports, snap_bytes=model.card.snap_bytes)
     reader = CaptureReader(captures, options)
@@ -164,7 +164,8 @@ def _score_remotely(
 
     from oddflow.client import Client
 
-    files, notes = captures, []
+    files: Sequence[Any] = captures
+    notes: list[str] = []
     if any(path.is_dir() for path in captures):  # only a folder needs the decoder, for its order
         from oddflow.captures import CaptureReader
 

@@ -19,6 +19,7 @@ LATEST_NS = 1 << 62  # in 2116; differences between times must not overflow
 PCAP_MAGICS = (0xA1B2C3D4, 0xA1B23C4D, 0xA1B2CD34, 0xD4C3B2A1, 0x4D3CB2A1, 0x34CDB2A1)
 SECTION_BLOCK, GZIP_MAGIC, ZSTD_MAGIC = 0x0A0D0D0A, 0x1F8B08, 0x28B52FFD
 ZSTD_SKIPPABLE, ZSTD_SKIPPABLE_MASK = 0x502A4D18, 0xF0FFFFFF
+BZIP2_MAGIC, XZ_MAGIC = 0x425A68, 0xFD377A58
 INTERFACE_BLOCK, OLD_PACKET_BLOCK, SIMPLE_PACKET_BLOCK, PACKET_BLOCK = 1, 2, 3, 6
 SMALLEST_BLOCK = 12
 
@@ -37,8 +38,9 @@ def _u32(data: Bytes, at: int, big: bool) -> int:
 def _starts_file(magic: int) -> bool:
     return (
         magic in PCAP_MAGICS
-        or magic in (SECTION_BLOCK, ZSTD_MAGIC)
+        or magic in (SECTION_BLOCK, ZSTD_MAGIC, XZ_MAGIC)
         or magic >> 8 == GZIP_MAGIC
+        or (magic >> 8 == BZIP2_MAGIC and 0x31 <= magic & 0xFF <= 0x39)
         or magic & ZSTD_SKIPPABLE_MASK == ZSTD_SKIPPABLE
     )
 

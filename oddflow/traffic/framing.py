@@ -1,4 +1,4 @@
-"""Slices of uncompressed pcap and pcapng files -> batches of frames."""
+"""Slices of pcap and pcapng files -> batches of frames."""
 
 import struct
 from collections.abc import Generator, Iterator
@@ -8,10 +8,12 @@ import numpy as np
 
 from oddflow.errors import CaptureError, LimitError
 from oddflow.traffic import containers
-from oddflow.traffic.compression import MAGIC_SIZE, is_compressed
+from oddflow.traffic.compression import MAGIC_SIZE, Unpacker, is_compressed
 from oddflow.traffic.containers import INTERFACE, PCAP_MAGICS, SECTION_BLOCK, SMALLEST_BLOCK
 from oddflow.traffic.decode import FRAME
+from oddflow.traffic.formats import not_a_capture
 from oddflow.traffic.jit import Bytes, Records
+from oddflow.traffic.options import TrafficOptions
 
 Frames: TypeAlias = tuple[Bytes, Records]  # a buffer and its FRAMEs, valid until the next batch
 
@@ -21,13 +23,13 @@ PCAP_HEADER_SIZE = 24
 NANOSECOND_MAGIC, MODIFIED_MAGIC = 0xA1B23C4D, 0xA1B2CD34
 BYTE_ORDERS = {b"\x1a\x2b\x3c\x4d": ">", b"\x4d\x3c\x2b\x1a": "<"}
 TIME_RESOLUTION, TIME_OFFSET = 9, 14
-NOT_A_CAPTURE = "not a capture: expected pcap or pcapng, either plain, gzip or zstd"
-COMPRESSED = containers.GZIP_MAGIC << 8, containers.ZSTD_MAGIC
-_MAGICS = [magic.to_bytes(4) for magic in (*PCAP_MAGICS, SECTION_BLOCK, *COMPRESSED)]
+_COMPRESSED = containers.GZIP_MAGIC << 8, containers.ZSTD_MAGIC
+_MAGICS = [magic.to_bytes(4) for magic in (*PCAP_MAGICS, SECTION_BLOCK, *_COMPRESSED)]
 
 
-class NotACaptureError(CaptureError):
-    """The input does not even start like a capture."""
+def is_capture(start: bytes) -> bool:
+    """Whether plain bytes start like a capture. One that is empty or cut off does."""
+    return any(magic.startswith(start[:MAGIC_SIZE]) for magic in _MAGICS)
 
 
 def _interface(block: bytes, order: str) -> tuple[int, int, int, int]:
@@ -47,7 +49,7 @@ def _interface(block: bytes, order: str) -> tuple[int, int, int, int]:
 
 
 class Framer:
-    """Only a record that spans two slices is copied."""
+    """For plain bytes. Only a record that spans two slices is copied."""
 
     def __init__(self, max_record_bytes: int) -> None:
         self._limit = max_record_bytes
@@ -93,8 +95,8 @@ class Framer:
         self.reset()
         if not partial:
             return None
-        if not started and not any(magic.startswith(partial[:MAGIC_SIZE]) for magic in _MAGICS):
-            raise NotACaptureError(NOT_A_CAPTURE)
+        if not started and not is_capture(bytes(partial)):
+            raise not_a_capture(bytes(partial))
         return f"cut off at byte {offset + len(partial):,}, in the record at byte {offset:,}"
 
     def _walk(self, view: memoryview) -> Generator[Frames, None, memoryview]:
@@ -140,7 +142,7 @@ class Framer:
         if magic == SECTION_BLOCK:
             return self._start_section(view) if len(view) >= SMALLEST_BLOCK else SMALLEST_BLOCK
         if not self._order:
-            raise NotACaptureError(NOT_A_CAPTURE)
+            raise not_a_capture(view)
         return self._add_interface(view)
 
     def _start_pcap(self, view: memoryview, order: str) -> None:
@@ -155,7 +157,7 @@ class Framer:
     def _start_section(self, view: memoryview) -> int:
         order = BYTE_ORDERS.get(bytes(view[8:12]))
         if order is None:
-            raise self._damaged() if self._order else NotACaptureError(NOT_A_CAPTURE)
+            raise self._damaged() if self._order else not_a_capture(view)
         size: int = struct.unpack_from(order + "I", view, 4)[0]
         if size < SMALLEST_BLOCK:
             raise self._damaged()
@@ -186,3 +188,33 @@ class Framer:
             f"the record at byte {self._offset:,} is damaged,"
             f" or larger than the limit of {self._limit:,} bytes"
         )
+
+
+class CaptureParser:
+    """For captures in any format and compression, which may be joined end to end."""
+
+    def __init__(self, options: TrafficOptions) -> None:
+        self._unpacker = Unpacker(options.max_decompressed_bytes)
+        self._framer = Framer(options.max_record_bytes)
+        self._packets = 0  # of this file
+
+    def feed(self, chunk: bytes | memoryview) -> Iterator[Frames]:
+        """After an error, the next slice is taken for the start of a file."""
+        try:
+            for piece in self._unpacker.feed(memoryview(chunk)):
+                for data, frames in self._framer.feed(piece):
+                    self._packets += len(frames)
+                    yield data, frames
+                if rest := self._framer.take_compressed():
+                    self._unpacker.give_back(rest)
+        except (CaptureError, LimitError):
+            self._unpacker.end_file()
+            self._framer.reset()
+            raise
+
+    def end_file(self) -> str | None:
+        """Makes ready for another file, and says so if this one was cut off."""
+        in_member, packets, self._packets = self._unpacker.compressed, self._packets, 0
+        list(self._framer.feed(memoryview(self._unpacker.end_file())))
+        note = self._framer.end_file()
+        return f"cut off in its compressed data; {packets:,} packets read" if in_member else note

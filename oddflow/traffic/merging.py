@@ -1,0 +1,95 @@
+"""The frames of several captures, such as one for each direction of a link, in order of time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oddflow.traffic.framing import Frames
+from oddflow.traffic.jit import Records
+
+MAX_OPEN_FILES = 64
+MAX_LEAP_NS = 86_400 * 10**9
+
+
+def merge_times(frames: Records) -> NDArray[np.int64]:
+    """Times that never fall, and in which one wild time does not hold back the frames after it."""
+    times = frames["time_ns"].copy()
+    if len(times) > 1 and times[-1] - times[-2] > MAX_LEAP_NS:
+        times[-1] = times[-2]
+    return np.maximum.accumulate(np.minimum(times, np.append(times[1:], times[-1])))
+
+
+class Cursor(ABC):
+    """A capture that is being read."""
+
+    def __init__(self) -> None:
+        self.packets = 0  # that were taken
+        self._batch: Frames | None = None  # read, and not yet taken
+        self._times: NDArray[np.int64] | None = None
+
+    @abstractmethod
+    def read(self) -> Frames | None:
+        """The next frames, valid until the next call. None if there are none now."""
+
+    def ready(self) -> bool:
+        if self._batch is None:
+            self._batch, self._times = self.read(), None
+        return self._batch is not None
+
+    @property
+    def times(self) -> NDArray[np.int64]:
+        """Of the frames that are ready."""
+        assert self._batch is not None
+        if self._times is None:
+            self._times = merge_times(self._batch[1])
+        return self._times
+
+    def take(self, count: int | None = None) -> Frames:
+        assert self._batch is not None
+        data, frames = self._batch
+        if count is not None and count < len(frames):
+            self._times, self._batch = self.times[count:], (data, frames[count:])
+            frames = frames[:count]
+        else:
+            self._batch = None
+        self.packets += len(frames)
+        return data, frames
+
+
+def horizon(cursors: Sequence[Cursor]) -> int:
+    """The time up to which every one of these, which must be ready, has its frames at hand."""
+    return min(int(cursor.times[-1]) for cursor in cursors)
+
+
+def take_merged(cursors: Sequence[Cursor]) -> Frames:
+    """The frames up to the horizon. Those of one time come in the order of their cursors."""
+    if len(cursors) == 1:
+        return cursors[0].take()
+    until, exhausted = horizon(cursors), False
+    times, parts = [], []
+    for cursor in cursors:
+        # A cursor whose frames end at the horizon may have more of that time, which go first.
+        count = int(np.searchsorted(cursor.times, until, "left" if exhausted else "right"))
+        exhausted |= count == len(cursor.times)
+        if count:
+            times.append(cursor.times[:count])
+            parts.append(cursor.take(count))
+    if len(parts) == 1:
+        return parts[0]
+    data, frames = _joined(parts)
+    return data, frames[np.argsort(np.concatenate(times), kind="stable")]
+
+
+def _joined(parts: Sequence[Frames]) -> Frames:
+    pieces, moved, size = [], [], 0
+    for data, frames in parts:
+        start = int(frames["at"][0])
+        pieces.append(data[start : int((frames["at"] + frames["captured"]).max())])
+        moved.append(frames.copy())
+        moved[-1]["at"] += size - start
+        size += len(pieces[-1])
+    joined = np.concatenate(pieces)
+    joined.flags.writeable = False
+    return joined, np.concatenate(moved, dtype=moved[0].dtype)
