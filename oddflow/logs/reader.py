@@ -1,0 +1,95 @@
+"""Files of logs -> batches of flow records, in order of time."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+
+import polars as pl
+
+from oddflow.chunks import File, display_name, naming, read_chunks
+from oddflow.errors import CaptureError
+from oddflow.logs.columns import DETAILS
+from oddflow.logs.naming import Namer
+from oddflow.logs.parsing import BadLines, LogParser, line_blocks
+from oddflow.logs.sorting import Sorter
+from oddflow.records import SCHEMA, complete
+from oddflow.traffic.compression import Unpacker, unpack
+from oddflow.traffic.options import TrafficOptions
+
+READ_BYTES = 1 << 20
+MAX_NOTES = 100
+
+
+class LogReader:
+    """Every file is read before the first record comes, so they may be given in any order."""
+
+    def __init__(self, files: Sequence[File], options: TrafficOptions) -> None:
+        self.flows = 0  # read so far
+        self.bad_lines = BadLines()
+        self._files = files
+        self._max_bytes = options.max_decompressed_bytes
+        self._damage: list[str] = []
+
+    @property
+    def notes(self) -> list[str]:
+        count = self.bad_lines.count
+        total = [f"{count:,} bad line{'s' * (count > 1)} left out"] if count else []
+        return [*self._damage, *total, *self.bad_lines.named]
+
+    def read(
+        self, stop: threading.Event | None = None, on_progress: Callable[[], None] = lambda: None
+    ) -> Iterator[pl.DataFrame]:
+        self.flows, self.bad_lines, self._damage = 0, BadLines(), []
+        with closing(Sorter()) as flows, closing(Sorter()) as details:
+            has_flow_log = False
+            for file in self._files:
+                parser = LogParser(display_name(file), self.bad_lines)
+                for lines in line_blocks(self._pieces(file, stop)):
+                    for kind, rows in parser.parse(lines):
+                        if kind.gives_flows:
+                            flows.add(_records(rows))
+                        elif len(rows):
+                            details.add(_details(rows))
+                    self.flows = flows.rows
+                    on_progress()
+                has_flow_log |= parser.has_flow_log
+                if stop and stop.is_set():
+                    break
+            else:
+                if self._files and not flows.rows:
+                    self._explain_no_flows(has_flow_log)
+            namer = Namer(details.batches())
+            for batch in flows.batches():
+                yield complete(namer.name(batch).with_columns(part=0))
+
+    def _pieces(self, file: File, stop: threading.Event | None) -> Iterator[memoryview]:
+        """A file that is damaged or cut off costs only the rest of itself."""
+        unpacker = Unpacker(self._max_bytes)
+        with naming(file):
+            try:
+                yield from unpack(read_chunks(file, READ_BYTES, stop), unpacker)
+                fault = "it is cut off in its compressed data" if unpacker.compressed else None
+            except CaptureError as error:
+                fault = str(error)
+        if fault and len(self._damage) < MAX_NOTES:
+            self._damage.append(f"{display_name(file)}: {fault}")
+
+    def _explain_no_flows(self, has_flow_log: bool) -> None:
+        if self.bad_lines.count:
+            raise CaptureError(f"{self.bad_lines.named[0]}; no line gave a flow")
+        if not has_flow_log:
+            others = " and the other logs" if len(self._files) > 1 else ""
+            raise CaptureError(
+                f"{display_name(self._files[0])}{others}: no flows; those are in Zeek's conn log,"
+                " and in the flow events of Suricata's eve.json"
+            )
+
+
+def _records(rows: pl.DataFrame) -> pl.DataFrame:
+    """Both tools give the same columns. Those that no log has are added last, to save room."""
+    return rows.cast({name: SCHEMA[name] for name in rows.columns})
+
+
+def _details(rows: pl.DataFrame) -> pl.DataFrame:
+    typed = rows.cast({name: DETAILS[name] for name in rows.columns})
+    return typed.match_to_schema(DETAILS, missing_columns="insert")
