@@ -1,4 +1,4 @@
-"""A producer's books: every flow that it takes in is answered, dropped, open or waiting."""
+"""A producer's counters: every flow that it takes in has a result, is dropped, is open or waits."""
 
 from __future__ import annotations
 
@@ -12,59 +12,71 @@ from oddflow.traffic.heads import is_flow, is_window
 if TYPE_CHECKING:
     from oddflow.service.metrics import Metrics
 
-SHED, SET_ASIDE = DROP_REASONS = ("shed", "set_aside")
+# Why there is no result: a full buffer, a batch that was given up on, a producer that stopped
+# waiting, or a bus that lost it. The labels are as they were released.
+SHED, DEAD_LETTER, ABANDONED, LOST = "shed", "set_aside", "abandoned", "lost"
 
 
 class Count(NamedTuple):
-    """Heads, by kind."""
+    """What a batch holds."""
 
     flows: int = 0
     windows: int = 0
-    provisional: int = 0
+    records: int = 0
 
     @staticmethod
     def of(flows: NDArray[np.void]) -> Count:
-        final, windows = int(is_flow(flows).sum()), int(is_window(flows).sum())
-        return Count(final, windows, len(flows) - final - windows)
+        return Count(int(is_flow(flows).sum()), int(is_window(flows).sum()))
+
+    @property
+    def provisional(self) -> int:  # old
+        return 0
 
 
-class Books:
+class FlowCounters:
     def __init__(self, metrics: Metrics) -> None:
-        self._flows = metrics.counter("flows", "Flows taken in.")
-        self._windows = metrics.counter("windows", "Later windows of long flows taken in.")
-        self._provisional = metrics.counter("provisional", "Provisional heads taken in.")
-        self._open = metrics.gauge("flows_open", "Flows whose final head is still to come.")
-        self._waiting = metrics.gauge("flows_waiting", "Flows whose final head awaits its result.")
-        self._results = metrics.counter("results", "Flows whose final result came back.")
-        self._dropped = [
-            metrics.counter("flows_dropped", "Flows that got no final result.", "reason"),
-            metrics.counter("windows_dropped", "Later windows that got no result.", "reason"),
-            metrics.counter("provisional_dropped", "Provisional heads with no result.", "reason"),
-        ]
-        for counter in self._dropped:
-            for reason in DROP_REASONS:
-                counter.labels(reason)
+        counter, gauge = metrics.counter, metrics.gauge
+        self._flows = counter("flows", "Flows taken in.")
+        self._windows = counter("windows", "Later windows of long flows taken in.")
+        self._records = counter("records", "Flow records taken in.")
+        self._open = gauge("flows_open", "Flows whose head is still to come.")
+        self._waiting = gauge("flows_waiting", "Flows whose head awaits its result.")
+        self._results = counter("results", "Flows whose result came back.")
+        self._results_lost = counter("results_lost", "Results that never reached the monitor.")
+        self._dropped = (
+            counter("flows_dropped", "Flows that got no result.", "reason"),
+            counter("windows_dropped", "Later windows that got no result.", "reason"),
+            counter("records_dropped", "Flow records that never reached the monitor.", "reason"),
+        )
+        for reason in (SHED, DEAD_LETTER, ABANDONED):
+            self.drop(Count(), reason)
+        self.lose(Count(), LOST)
 
     def open(self, flows: int) -> None:
         self._flows.inc(flows)
         self._open.inc(flows)
 
     def enter(self, count: Count) -> None:
-        """These heads, of flows that were opened before, now wait."""
+        """These now wait. Their flows were opened before."""
         self._open.dec(count.flows)
         self._waiting.inc(count.flows)
         self._windows.inc(count.windows)
-        self._provisional.inc(count.provisional)
+        self._records.inc(count.records)
 
-    def settle(self, count: Count, reason: str | None = None) -> None:
-        """These heads got their results or, with a reason, never will."""
-        self.leave(count)
-        if reason is None:
-            self._results.inc(count.flows)
-        else:
-            for counter, heads in zip(self._dropped, count, strict=True):
-                counter.labels(reason).inc(heads)
-
-    def leave(self, count: Count) -> None:
-        """These heads stay on the bus, and this process no longer waits for their results."""
+    def answer(self, count: Count) -> None:
         self._waiting.dec(count.flows)
+        self._results.inc(count.flows)
+
+    def drop(self, count: Count, reason: str) -> None:
+        """These waited in vain."""
+        self._waiting.dec(count.flows)
+        for counter, number in zip(self._dropped, count, strict=True):
+            counter.labels(reason).inc(number)
+
+    def lose(self, count: Count, reason: str) -> None:
+        """These were on the monitor's queue, so the flows have been counted as answered."""
+        self._results_lost.inc(count.flows)
+        self._dropped[-1].labels(reason).inc(count.records)
+
+
+Books = FlowCounters  # old

@@ -1,7 +1,7 @@
 """The bus carries bytes between the roles, in memory or through Redis.
 
-A message stays on its queue until it is finished. Whoever takes it holds a lease, and another
-consumer may reclaim it when that lapses. Only the first `finish` of a message has any effect.
+A message stays on its queue until it is acked. Whoever takes it holds a lease, and another
+consumer may reclaim it when that lapses. Only the first ack of a message has any effect.
 """
 
 from __future__ import annotations
@@ -15,36 +15,42 @@ from oddflow.errors import OddflowError
 
 # How long a silent consumer keeps its messages and its place among the members.
 LEASE_SECONDS = 6.0
-# A message is set aside after failing, or outliving its consumer, this many times.
-ATTEMPTS = 3
-# Replies that nobody collects are dropped after this long.
+# A message becomes a dead letter after failing, or outliving its consumer, this many times.
+MAX_ATTEMPTS = 3
+# Acks that nobody collects are dropped after this long.
 INBOX_SECONDS = 300.0
 # Each bus has a limit in bytes. This one bounds what many tiny messages cost beyond their bytes.
-QUEUE_LIMIT = 200_000
-# Set-aside batches are kept only to be looked at, and can be large.
-SET_ASIDE_LIMIT = 16
-SET_ASIDE_BYTES = 64 << 20
+MAX_MESSAGES = 200_000
+# Dead letters are kept only to be looked at.
+MAX_DEAD_LETTERS = 16
+MAX_DEAD_LETTER_BYTES = 64 << 20
 
 
 class Queue(StrEnum):
+    """The values name keys in Redis and label a metric, so they stay as they were released."""
+
     QUICK = "quick"  # small requests, which go ahead of everything else
     UPLOAD = "upload"
-    FILE = "file"  # no request waits for these two: their results become findings
+    FILE = "file"
     TAP = "tap"
-    FINDINGS = "findings"  # results, on their way to the monitor
-    SET_ASIDE = "set_aside"
+    MONITOR = "findings"  # scored batches and record batches
+    DEAD_LETTER = "set_aside"
+    FINDINGS = "findings"  # old
+    SET_ASIDE = "set_aside"  # old
 
 
-LANES = (Queue.QUICK, Queue.UPLOAD, Queue.FILE, Queue.TAP)
-ALERTING_LANES = (Queue.FILE, Queue.TAP)
+WORKER_QUEUES = (Queue.QUICK, Queue.UPLOAD, Queue.FILE, Queue.TAP)
+# No request waits for these: a worker forwards their results to the monitor.
+MONITORED_QUEUES = (Queue.FILE, Queue.TAP)
+LANES, ALERTING_LANES, ATTEMPTS = WORKER_QUEUES, MONITORED_QUEUES, MAX_ATTEMPTS  # old
 
 
-def sharing_room(queue: Queue) -> tuple[Queue, ...]:
+def sharing_limit(queue: Queue) -> tuple[Queue, ...]:
     """The queues that count against one limit with this one.
 
-    `finish` never refuses, so a batch needs room for the findings that it will become.
+    An ack is never refused, so a batch needs room for the scored batch that it will become.
     """
-    unattended = (*ALERTING_LANES, Queue.FINDINGS)
+    unattended = (*MONITORED_QUEUES, Queue.MONITOR)
     return unattended if queue in unattended else (queue,)
 
 
@@ -54,6 +60,7 @@ class Group(StrEnum):
     WORKERS = "workers"
     CONNECTIONS = "connections"  # every role, with the connections that are oddflow's own
     TAPS = "taps"  # capture workers that read a tap
+    REQUESTS = "requests"  # gateways that ask the monitor for a change
 
 
 class UnavailableError(OddflowError):
@@ -66,9 +73,13 @@ class OverloadError(OddflowError):
 
 @dataclass(frozen=True)
 class Message:
-    ticket: str  # unique to the batch, and the same when it is sent again
-    inbox: str  # where the reply goes; empty if none is wanted
+    batch_id: str  # the same when the batch is sent again
+    inbox: str  # where its acks go; empty if none is wanted
     body: bytes
+
+    @property
+    def ticket(self) -> str:  # old
+        return self.batch_id
 
 
 @dataclass(frozen=True)
@@ -77,7 +88,18 @@ class Delivery:
     entry: str
     message: Message
     attempt: int  # counted from 1
-    blob: str = ""  # where the bus keeps the body, if not in the entry
+    blob: str = ""  # the key of its body, if version 1 put it on a cluster
+
+
+@dataclass(frozen=True)
+class Ack:
+    """Tells a producer that its message has left a queue."""
+
+    batch_id: str
+    queue: Queue
+    reply: bytes  # of a dead letter, the reason
+    forwarded_to: Queue | None = None
+    entry: str = ""  # on that queue
 
 
 class Bus(Protocol):
@@ -88,14 +110,14 @@ class Bus(Protocol):
     def put(self, queue: Queue, message: Message) -> str:
         """Returns the entry's ID.
 
-        Raises OverloadError if the queues that share its room hold too many messages or bytes.
+        Raises OverloadError if the queues that share its limit hold too many messages or bytes.
         """
 
     def holds(self, queue: Queue, entry: str) -> bool:
-        """False once the entry is finished, or if the bus has lost it."""
+        """False once the entry is acked, or if the bus has lost it."""
 
     def depths(self) -> dict[Queue, int]:
-        """The unfinished messages on each queue."""
+        """The messages on each queue, taken or not."""
 
     def take(self, queues: Sequence[Queue], count: int = 1, wait: float = 0) -> list[Delivery]:
         """Up to `count` new messages from each queue, waiting `wait` seconds for the first."""
@@ -109,16 +131,21 @@ class Bus(Protocol):
     def release(self, delivery: Delivery) -> None:
         """End a lease now, so that the message can be reclaimed."""
 
-    def finish(
+    def ack(
         self, delivery: Delivery, reply: bytes = b"", forward: tuple[Queue, bytes] | None = None
     ) -> bool:
-        """In one step: reply, put a new body on another queue, and delete the message.
+        """In one step: delete the message, put a new body on another queue, and tell the producer.
 
-        Returns False, and does nothing, if the message was already finished.
+        The new message has the same batch ID and inbox. Returns False, and does nothing, if the
+        message was already acked.
         """
 
-    def replies(self, inbox: str, wait: float = 0) -> list[bytes]:
-        """Empty an inbox, waiting `wait` seconds for the first reply."""
+    def finish(  # old
+        self, delivery: Delivery, reply: bytes = b"", forward: tuple[Queue, bytes] | None = None
+    ) -> bool: ...
+
+    def acks(self, inbox: str, wait: float = 0) -> list[Ack]:
+        """Empty an inbox, waiting `wait` seconds for the first ack."""
 
     def announce(self, name: str, status: bytes | None, group: Group = Group.WORKERS) -> None:
         """Be a member for one lease, or leave with None."""
@@ -133,3 +160,11 @@ class Bus(Protocol):
 
     def set_setting(self, name: str, value: bytes | None) -> None:
         """None deletes it."""
+
+    def set_default(self, name: str, value: bytes) -> bytes:
+        """The setting, which becomes `value` if there is none."""
+
+
+def dead_letter(bus: Bus, delivery: Delivery, why: str) -> bool:
+    """Give up on a message. Returns False if it was already acked."""
+    return bus.ack(delivery, why.encode(), (Queue.DEAD_LETTER, delivery.message.body))

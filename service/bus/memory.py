@@ -12,45 +12,49 @@ from dataclasses import dataclass, field, replace
 from oddflow.service.bus import (
     INBOX_SECONDS,
     LEASE_SECONDS,
-    QUEUE_LIMIT,
-    SET_ASIDE_BYTES,
-    SET_ASIDE_LIMIT,
+    MAX_DEAD_LETTER_BYTES,
+    MAX_DEAD_LETTERS,
+    MAX_MESSAGES,
+    Ack,
     Delivery,
     Group,
     Message,
     OverloadError,
     Queue,
-    sharing_room,
+    sharing_limit,
 )
 
 # Less than in Redis: here the monitor is never away, and the memory is the service's own.
-ROOM_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 
 
 @dataclass
 class _Queue:
-    unfinished: dict[str, Delivery] = field(default_factory=dict)
+    unacked: dict[str, Delivery] = field(default_factory=dict)
     untaken: deque[str] = field(default_factory=deque)
     lease_ends: dict[str, float] = field(default_factory=dict)
-    size: int = 0  # of the unfinished bodies
+    size: int = 0  # of the unacked bodies
 
     def remove(self, entry: str) -> None:
-        self.size -= len(self.unfinished.pop(entry).message.body)
+        self.size -= len(self.unacked.pop(entry).message.body)
 
 
 @dataclass
 class _Inbox:
-    replies: list[bytes] = field(default_factory=list)
+    acks: list[Ack] = field(default_factory=list)
     expires: float = 0
 
 
 class MemoryBus:
     def __init__(
-        self, lease: float = LEASE_SECONDS, limit: int = QUEUE_LIMIT, room: int = ROOM_BYTES
+        self,
+        lease: float = LEASE_SECONDS,
+        max_messages: int = MAX_MESSAGES,
+        max_bytes: int = MAX_BYTES,
     ) -> None:
         self.lease = lease
-        self._limit = limit
-        self._room = room
+        self._max_messages = max_messages
+        self._max_bytes = max_bytes
         self._changed = threading.Condition()
         self._entries = itertools.count()
         self._queues = {queue: _Queue() for queue in Queue}
@@ -61,20 +65,20 @@ class MemoryBus:
 
     def put(self, queue: Queue, message: Message) -> str:
         with self._changed:
-            states = [self._queues[other] for other in sharing_room(queue)]
-            batches = sum(len(state.unfinished) for state in states)
+            states = [self._queues[other] for other in sharing_limit(queue)]
+            batches = sum(len(state.unacked) for state in states)
             size = sum(state.size for state in states) + len(message.body)
-            if batches >= self._limit or (batches and size > self._room):
+            if batches >= self._max_messages or (batches and size > self._max_bytes):
                 raise OverloadError("the bus is full")
             return self._append(queue, message)
 
     def holds(self, queue: Queue, entry: str) -> bool:
         with self._changed:
-            return entry in self._queues[queue].unfinished
+            return entry in self._queues[queue].unacked
 
     def depths(self) -> dict[Queue, int]:
         with self._changed:
-            return {queue: len(state.unfinished) for queue, state in self._queues.items()}
+            return {queue: len(state.unacked) for queue, state in self._queues.items()}
 
     def take(self, queues: Sequence[Queue], count: int = 1, wait: float = 0) -> list[Delivery]:
         states = [self._queues[queue] for queue in queues]
@@ -102,7 +106,7 @@ class MemoryBus:
     def release(self, delivery: Delivery) -> None:
         self._end_lease_in(delivery, 0)
 
-    def finish(
+    def ack(
         self, delivery: Delivery, reply: bytes = b"", forward: tuple[Queue, bytes] | None = None
     ) -> bool:
         state = self._queues[delivery.queue]
@@ -110,16 +114,21 @@ class MemoryBus:
             if state.lease_ends.pop(delivery.entry, None) is None:
                 return False
             state.remove(delivery.entry)
-            if reply and delivery.message.inbox:
-                self._reply(delivery.message.inbox, reply)
+            message = delivery.message
+            ack = Ack(message.batch_id, delivery.queue, reply)
             if forward:
-                self._append(forward[0], Message(delivery.message.ticket, "", forward[1]))
+                entry = self._append(forward[0], replace(message, body=forward[1]))
+                ack = replace(ack, forwarded_to=forward[0], entry=entry)
+            if message.inbox:
+                self._tell(message.inbox, ack)
             return True
 
-    def replies(self, inbox: str, wait: float = 0) -> list[bytes]:
+    finish = ack  # old
+
+    def acks(self, inbox: str, wait: float = 0) -> list[Ack]:
         with self._changed:
             self._changed.wait_for(lambda: inbox in self._inboxes, wait)
-            return self._inboxes.pop(inbox, _Inbox()).replies
+            return self._inboxes.pop(inbox, _Inbox()).acks
 
     def announce(self, name: str, status: bytes | None, group: Group = Group.WORKERS) -> None:
         with self._changed:
@@ -150,24 +159,27 @@ class MemoryBus:
         else:
             self._settings[name] = value
 
+    def set_default(self, name: str, value: bytes) -> bytes:
+        return self._settings.setdefault(name, value)
+
     def _append(self, queue: Queue, message: Message) -> str:
         state = self._queues[queue]
         entry = str(next(self._entries))
-        state.unfinished[entry] = Delivery(queue, entry, message, attempt=0)
+        state.unacked[entry] = Delivery(queue, entry, message, attempt=0)
         state.untaken.append(entry)
         state.size += len(message.body)
-        while queue is Queue.SET_ASIDE and len(state.untaken) > (
-            SET_ASIDE_LIMIT if state.size <= SET_ASIDE_BYTES else 1
+        while queue is Queue.DEAD_LETTER and len(state.untaken) > (
+            MAX_DEAD_LETTERS if state.size <= MAX_DEAD_LETTER_BYTES else 1
         ):
             state.remove(state.untaken.popleft())
         self._changed.notify_all()
         return entry
 
     def _lend(self, state: _Queue, entry: str) -> Delivery:
-        before = state.unfinished[entry]
-        state.unfinished[entry] = replace(before, attempt=before.attempt + 1)
+        before = state.unacked[entry]
+        state.unacked[entry] = replace(before, attempt=before.attempt + 1)
         state.lease_ends[entry] = time.monotonic() + self.lease
-        return state.unfinished[entry]
+        return state.unacked[entry]
 
     def _end_lease_in(self, delivery: Delivery, seconds: float) -> None:
         lease_ends = self._queues[delivery.queue].lease_ends
@@ -175,10 +187,10 @@ class MemoryBus:
             if delivery.entry in lease_ends:
                 lease_ends[delivery.entry] = time.monotonic() + seconds
 
-    def _reply(self, name: str, reply: bytes) -> None:
+    def _tell(self, name: str, ack: Ack) -> None:
         now = time.monotonic()
         self._inboxes = {key: box for key, box in self._inboxes.items() if box.expires > now}
         inbox = self._inboxes.setdefault(name, _Inbox())
-        inbox.replies.append(reply)
+        inbox.acks.append(ack)
         inbox.expires = now + INBOX_SECONDS
         self._changed.notify_all()

@@ -1,76 +1,262 @@
-"""What travels on the bus: a fixed prefix, a JSON header, then the arrays' bytes.
+"""What travels on the bus: a fixed prefix, a JSON header, then the parts that it lists.
 
 The kernels check no bounds, so nothing that is read here is trusted until it is checked.
 """
 
 from __future__ import annotations
 
+import io
 import struct
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from enum import StrEnum
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from oddflow.errors import OddflowError
+from oddflow.models.presets import PRESETS
 from oddflow.models.results import DETECTORS, UNJUDGED, Results
-from oddflow.service.bus.findings import Findings, Origin
-from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, REVISED, Heads
+from oddflow.traffic.heads import Heads
 
-VERSION = 1
-# Changes with the arrays' layout, even if nobody remembers to raise the version.
-_LAYOUT = zlib.crc32(repr((FLOW.descr, PACKET.descr, HEAD_PACKETS, DETECTORS)).encode())
+from oddflow.service.bus.pending import (
+    flows_from_bytes,
+    flows_to_bytes,
+    heads_from_bytes,
+    heads_to_bytes,
+)  # isort: skip
+
+if TYPE_CHECKING:
+    import polars as pl
+    from numpy.typing import NDArray
+
+VERSION = 2
+# Every producer keeps this much of each packet, so any model can score any batch.
+SNAP_BYTES = max(preset.snap_bytes for preset in PRESETS.values())
 _MAGIC = b"oddf"
-_PREFIX = struct.Struct("<4sHII")  # magic, version, layout, length of the header
-
-_Header = TypeVar("_Header", bound=BaseModel)
+_PREFIX = struct.Struct("<4sHII")  # magic, version, a word that only version 1 used, header length
 
 
 class MessageError(OddflowError):
-    """A message is damaged, or comes from another version of oddflow."""
+    """A message is damaged, or comes from a newer oddflow."""
 
 
-class BatchHeader(BaseModel):
-    flows: NonNegativeInt
-    data_bytes: NonNegativeInt
-    snap_bytes: NonNegativeInt  # how much of each packet the producer kept
-    sent_at: float = Field(allow_inf_nan=False)  # Unix time
-    false_alarm_rate: float | None = Field(default=None, gt=0, lt=1)  # a request's own
-    origin: Origin
-
-
-class Receipt(BaseModel):
-    ticket: str
-    error: str = ""  # why the batch was set aside
-
-
-class ReplyHeader(Receipt):
-    model: str = ""
-    flows: NonNegativeInt = 0
-    reasons: dict[NonNegativeInt, list[dict[str, Any]]] = {}
-
-
-class FindingsHeader(BaseModel):
-    origin: Origin
-    false_alarm_rate: float | None = Field(gt=0, lt=1)
-    results_bytes: NonNegativeInt
-    heads: NonNegativeInt
-    data_bytes: NonNegativeInt
+class Origin(StrEnum):
+    TAP = "tap"  # an interface, a live pipe or a followed folder; only these feed the baseline
+    FILE = "file"  # captures that a capture worker was given
+    UPLOAD = "upload"  # a request, or a stream that its client left
 
 
 @dataclass(frozen=True)
-class Batch:
-    header: BatchHeader
+class HeadBatch:
+    """From a producer to a worker."""
+
     heads: Heads
+    origin: Origin
+    sent_at: float  # Unix time
+    false_alarm_rate: float | None = None  # a request's own
+    sensor: str = ""
+    snap_bytes = SNAP_BYTES  # old
+
+    @property
+    def header(self) -> HeadBatch:  # old
+        return self
 
 
 @dataclass(frozen=True)
 class Reply:
-    header: ReplyHeader
+    """From a worker to the producer of an upload or a file."""
+
+    model: str
     results: Results
+
+
+@dataclass(frozen=True)
+class _MonitorBatch:
+    batch_id: str  # the same when a batch comes twice
+
+    @property
+    def producer(self) -> str:
+        """The same for all the batches of one tap, run of files or abandoned stream."""
+        return self.batch_id.partition("-")[0]
+
+    @property
+    def ticket(self) -> str:  # old
+        return self.batch_id
+
+
+@dataclass(frozen=True)
+class ScoredBatch(_MonitorBatch):
+    """From a worker to the monitor."""
+
+    model: str
+    origin: Origin
+    false_alarm_rate: float | None  # None if raw thresholds judged the flows
+    results: Results  # of every head in the batch
+    rows: NDArray[np.intp]  # ascending: the results whose packets came along
+    heads: Heads  # one for each of `rows`
+    sensor: str = ""
+
+    @staticmethod
+    def without_packets(batch_id: str, model: str, origin: Origin, results: Results) -> ScoredBatch:
+        no_rows = np.zeros(0, np.intp)
+        return ScoredBatch(batch_id, model, origin, None, results, no_rows, Heads.empty())
+
+
+@dataclass(frozen=True)
+class RecordBatch(_MonitorBatch):
+    """From a producer to the monitor. One with no records still moves the monitor's clock."""
+
+    origin: Origin
+    sensor: str
+    records: pl.DataFrame  # with `oddflow.records.SCHEMA`
+    time_ns: int = 0  # the packet time that the producer has reached
+    ended: bool = False  # its input is over
+
+
+Content = HeadBatch | Reply | ScoredBatch | RecordBatch
+_Kind = TypeVar("_Kind", bound=Content)
+
+
+class _Header(BaseModel, extra="forbid"):
+    """Each kind sets the fields that it has."""
+
+    kind: Literal["heads", "reply", "scored", "records"]
+    sizes: list[NonNegativeInt] = []  # of the parts
+    batch_id: str = ""
+    origin: Origin = Origin.UPLOAD
+    sensor: str = ""
+    sent_at: float = Field(default=0, allow_inf_nan=False)
+    false_alarm_rate: float | None = Field(default=None, gt=0, lt=1)
+    model: str = ""
+    reasons: dict[NonNegativeInt, list[dict[str, Any]]] = {}
+    time_ns: int = 0
+    ended: bool = False
+    checksum: int = 0  # of the records, since Arrow's reader trusts them
+
+
+def encode(content: Content) -> bytes:
+    fields = {name: value for name, value in vars(content).items() if name in _Header.model_fields}
+    match content:
+        case HeadBatch():
+            kind, parts = "heads", [heads_to_bytes(content.heads)]
+        case Reply():
+            kind, parts = "reply", _result_parts(content.results)
+            fields["reasons"] = content.results.reasons
+        case ScoredBatch():
+            kind, parts = "scored", _result_parts(content.results)
+            parts += [content.rows.astype("<u4").tobytes(), heads_to_bytes(content.heads)]
+            fields["reasons"] = content.results.reasons
+        case RecordBatch():
+            kind, parts = "records", [_records_to_bytes(content.records)]
+            fields["checksum"] = zlib.crc32(parts[0])
+    header = _Header.model_validate(fields | {"kind": kind, "sizes": [*map(len, parts)]})
+    text = header.model_dump_json(exclude_defaults=True).encode()
+    return b"".join([_PREFIX.pack(_MAGIC, VERSION, 0, len(text)), text, *parts])
+
+
+def decode(body: bytes, *kinds: type[_Kind]) -> _Kind:
+    """Raises MessageError unless it is a sound message of one of these kinds."""
+    try:
+        content = _decode(body)
+    except ValidationError:
+        raise MessageError("a message has a damaged header") from None
+    except ValueError as fault:
+        raise MessageError(f"a message is damaged: {fault}") from None
+    if not isinstance(content, kinds):
+        raise MessageError("a message is of the wrong kind for its queue")
+    return content
+
+
+def _decode(body: bytes) -> Content:
+    require(len(body) >= _PREFIX.size and body.startswith(_MAGIC), "no oddflow prefix")
+    _, version, _, length = _PREFIX.unpack_from(body)
+    end = _PREFIX.size + length
+    text, rest = body[_PREFIX.size : end], memoryview(body)[end:]
+    if version == 1:
+        from oddflow.service.bus import version1
+
+        return version1.decode(text, rest)
+    if version != VERSION:
+        raise MessageError("a message comes from another version of oddflow; run one everywhere")
+    header = _Header.model_validate_json(text)
+    match header.kind, split(rest, header.sizes):
+        case "heads", [heads]:
+            rate = header.false_alarm_rate
+            batch = heads_from_bytes(heads)
+            return HeadBatch(batch, header.origin, header.sent_at, rate, header.sensor)
+        case "reply", [flows, *columns]:
+            return Reply(
+                header.model, results_from(flows_from_bytes(flows), columns, header.reasons)
+            )
+        case "scored", [flows, *columns, rows, heads]:
+            results = results_from(flows_from_bytes(flows), columns, header.reasons)
+            sample = heads_from_bytes(heads)
+            chosen = rows_from(rows, results)
+            ids = results.flows["flow_id"][chosen]
+            require(np.array_equal(ids, sample.flows["flow_id"]), "packets of another flow")
+            about = header.batch_id, header.model, header.origin, header.false_alarm_rate
+            return ScoredBatch(*about, results, chosen, sample, header.sensor)
+        case "records", [part] if zlib.crc32(part) == header.checksum:
+            source = header.batch_id, header.origin, header.sensor
+            return RecordBatch(*source, _records_from_bytes(part), header.time_ns, header.ended)
+    raise ValueError("the wrong parts")
+
+
+def split(rest: memoryview, sizes: Sequence[int]) -> list[memoryview]:
+    require(sum(sizes) == len(rest), "the wrong length")
+    return [rest[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def _result_parts(results: Results) -> list[bytes]:
+    columns = (results.score, "<f4"), (results.scores, "<f4"), (results.anomalous, "i1")
+    return [flows_to_bytes(results.flows), *(np.asarray(*column).tobytes() for column in columns)]
+
+
+def results_from(flows: NDArray[np.void], columns: Sequence[memoryview], reasons: Any) -> Results:
+    count = len(flows)
+    score, scores, anomalous = (
+        np.frombuffer(column, dtype).reshape(shape).copy()
+        for column, dtype, shape in zip(
+            columns, ("<f4", "<f4", "i1"), (count, (count, len(DETECTORS)), count), strict=True
+        )
+    )
+    require(((anomalous >= UNJUDGED) & (anomalous <= 1)).all(), "an unknown verdict")
+    require(all(row < count for row in reasons), "reasons for a flow that it lacks")
+    return Results(flows, score, scores, anomalous, reasons)
+
+
+def rows_from(part: memoryview, results: Results) -> NDArray[np.intp]:
+    rows = np.frombuffer(part, "<u4").astype(np.intp)
+    require((np.diff(rows, append=len(results)) > 0).all(), "packets for a flow that it lacks")
+    return rows
+
+
+def _records_to_bytes(records: pl.DataFrame) -> bytes:
+    if records.is_empty():
+        return b""
+    records.write_ipc_stream(stream := io.BytesIO(), compression="lz4")
+    return stream.getvalue()
+
+
+def _records_from_bytes(part: memoryview) -> pl.DataFrame:
+    import polars as pl  # here, since a worker never needs it
+
+    from oddflow.records import SCHEMA, complete
+
+    return complete(pl.read_ipc_stream(bytes(part))) if part else pl.DataFrame(schema=SCHEMA)
+
+
+def require(condition: object, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)
+
+
+# old
+Batch = HeadBatch
 
 
 def encode_batch(
@@ -80,134 +266,23 @@ def encode_batch(
     false_alarm_rate: float | None = None,
     origin: Origin = Origin.UPLOAD,
 ) -> bytes:
-    header = BatchHeader(
-        flows=len(heads),
-        data_bytes=len(heads.data),
-        snap_bytes=snap_bytes,
-        sent_at=sent_at,
-        false_alarm_rate=false_alarm_rate,
-        origin=origin,
-    )
-    return _pack(header, [heads.flows, heads.packets, heads.data])
+    return encode(HeadBatch(heads, origin, sent_at, false_alarm_rate))
 
 
-def decode_batch(body: bytes) -> Batch:
-    header, rest = _open(body, BatchHeader)
-    count = header.flows
-    flows, packets, data = _arrays(
-        rest, [(FLOW, count), (PACKET, count * HEAD_PACKETS), (np.uint8, header.data_bytes)]
-    )
-    heads = Heads(flows, packets.reshape(count, HEAD_PACKETS), data)
-    _check_flows(flows)
-    _check_packets(heads)
-    return Batch(header, heads)
+def decode_batch(body: bytes) -> HeadBatch:
+    return decode(body, HeadBatch)
+
+
+def decode_findings(body: bytes) -> ScoredBatch:
+    return decode(body, ScoredBatch)
 
 
 def encode_results(ticket: str, model: str, results: Results) -> bytes:
-    header = ReplyHeader.model_validate(
-        {"ticket": ticket, "model": model, "flows": len(results), "reasons": results.reasons}
-    )
-    scores = [np.asarray(column, "<f4") for column in (results.score, results.scores)]
-    return _pack(header, [results.flows, *scores, np.asarray(results.anomalous, np.int8)])
+    return encode(Reply(model, results))
 
 
 def encode_receipt(ticket: str, error: str = "") -> bytes:
-    """A reply without results: to a tap, or for a batch that was set aside."""
-    return _pack(ReplyHeader(ticket=ticket, error=error), [])
+    return error.encode()
 
 
-def decode_receipt(body: bytes) -> Receipt:
-    """Of any reply."""
-    return _open(body, Receipt)[0]
-
-
-def decode_reply(body: bytes) -> Reply:
-    header, rest = _open(body, ReplyHeader)
-    count = header.flows
-    flows, score, scores, anomalous = _arrays(
-        rest, [(FLOW, count), ("<f4", count), ("<f4", count * len(DETECTORS)), (np.int8, count)]
-    )
-    _check_flows(flows)
-    _require(((anomalous >= UNJUDGED) & (anomalous <= 1)).all(), "an unknown verdict")
-    _require(all(row < count for row in header.reasons), "reasons for a flow that it lacks")
-    reasons: Any = header.reasons
-    scores = scores.reshape(count, len(DETECTORS))
-    return Reply(header, Results(flows, score, scores, anomalous, reasons))
-
-
-def encode_findings(findings: Findings) -> bytes:
-    results, heads = (
-        encode_results(findings.ticket, findings.model, findings.results),
-        findings.heads,
-    )
-    header = FindingsHeader(
-        origin=findings.origin,
-        false_alarm_rate=findings.false_alarm_rate,
-        results_bytes=len(results),
-        heads=len(heads),
-        data_bytes=len(heads.data),
-    )
-    rows = findings.rows.astype("<u4")
-    return _pack(header, [np.frombuffer(results, np.uint8), rows, heads.packets, heads.data])
-
-
-def decode_findings(body: bytes) -> Findings:
-    header, rest = _open(body, FindingsHeader)
-    reply, count = decode_reply(bytes(rest[: header.results_bytes])), header.heads
-    rows, packets, data = _arrays(
-        rest[header.results_bytes :],
-        [("<u4", count), (PACKET, count * HEAD_PACKETS), (np.uint8, header.data_bytes)],
-    )
-    rows, results = rows.astype(np.intp), reply.results
-    _require((np.diff(rows, append=len(results)) > 0).all(), "packets for a flow that it lacks")
-    heads = Heads(results.flows.take(rows), packets.reshape(count, HEAD_PACKETS), data)
-    _check_packets(heads)
-    ticket, model = reply.header.ticket, reply.header.model
-    return Findings(ticket, model, header.origin, header.false_alarm_rate, results, rows, heads)
-
-
-def _pack(header: BaseModel, arrays: Sequence[NDArray[Any]]) -> bytes:
-    text = header.model_dump_json().encode()
-    buffers = [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays]
-    return b"".join([_PREFIX.pack(_MAGIC, VERSION, _LAYOUT, len(text)), text, *buffers])
-
-
-def _open(body: bytes, kind: type[_Header]) -> tuple[_Header, memoryview]:
-    _require(len(body) >= _PREFIX.size and body.startswith(_MAGIC), "no oddflow prefix")
-    _, version, layout, length = _PREFIX.unpack_from(body)
-    if (version, layout) != (VERSION, _LAYOUT):
-        raise MessageError("a message comes from another version of oddflow; run one everywhere")
-    end = _PREFIX.size + length
-    try:
-        return kind.model_validate_json(body[_PREFIX.size : end]), memoryview(body)[end:]
-    except ValidationError:
-        raise MessageError("a message has a damaged header") from None
-
-
-def _arrays(rest: memoryview, shapes: Sequence[tuple[DTypeLike, int]]) -> list[NDArray[Any]]:
-    sizes = [np.dtype(dtype).itemsize * count for dtype, count in shapes]
-    _require(sum(sizes) == len(rest), "the wrong length")
-    parts = np.split(np.frombuffer(rest, np.uint8), np.cumsum(sizes)[:-1])
-    # A copy is aligned and writable. Numba would compile every kernel again for one that is not.
-    return [part.copy().view(dtype) for part, (dtype, _) in zip(parts, shapes, strict=True)]
-
-
-def _check_flows(flows: NDArray[np.void]) -> None:
-    version, count = flows["ip_version"], flows["packets"]
-    _require(((version == 4) | (version == 6)).all(), "an unknown IP version")
-    _require(((count >= 1) & (count <= HEAD_PACKETS)).all(), "a flow with a wrong packet count")
-    _require((flows["stage"] <= REVISED).all(), "an unknown stage")
-
-
-def _check_packets(heads: Heads) -> None:
-    packets = heads.packets
-    unused = np.arange(HEAD_PACKETS) >= heads.flows["packets"][:, None]
-    _require(not (unused & (packets["stored"] > 0)).any(), "bytes in an unused packet slot")
-    _require(heads.offsets[-1] == len(heads.data), "packet lengths that do not match its bytes")
-    _require((packets["transport_at"] <= packets["payload_at"]).all(), "offsets out of order")
-    _require((packets["from_server"] <= 1).all(), "an unknown direction")
-
-
-def _require(condition: object, fault: str) -> None:
-    if not condition:
-        raise MessageError(f"a message has {fault}")
+encode_findings = encode

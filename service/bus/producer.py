@@ -1,196 +1,428 @@
-"""Uploads and files on the bus: heads go out in batches, and results come back in order."""
+"""The one producer. Uploads, files and taps all put their heads and flow records on the bus here.
+
+A batch is kept until it is acked, and is sent again if the bus loses it. An input that can wait is
+read only as fast as the workers score it, and its records follow the scores of the heads before
+them. A live tap's records go at once.
+"""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+from uuid import uuid4
+
+import numpy as np
 
 from oddflow.errors import OddflowError
-from oddflow.service.bus import (
-    ALERTING_LANES,
-    Bus,
-    OverloadError,
-    Queue,
-    UnavailableError,
-    messages,
-)
-from oddflow.service.bus.backlog import Backlog
-from oddflow.service.bus.findings import Origin
-from oddflow.service.bus.in_flight import Flight
-from oddflow.service.bus.workers import Fleet
-from oddflow.service.counters import SET_ASIDE, Count
+from oddflow.service.bus import Ack, Bus, Message, OverloadError, Queue, UnavailableError
+from oddflow.service.bus.messages import HeadBatch, Origin, RecordBatch, Reply, decode, encode
+from oddflow.service.bus.workers import Fleet as Workers
+from oddflow.service.counters import ABANDONED, DEAD_LETTER, LOST, Count
 from oddflow.service.metrics import Metrics
-from oddflow.service.runtime import RETRY_SECONDS, Trouble
-from oddflow.traffic.heads import HEAD_PACKETS, Heads
+from oddflow.service.runtime import RETRY_SECONDS, ErrorLog, log, retry
+from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, Heads
+
+if TYPE_CHECKING:
+    import polars as pl
 
 # A request with no more flows than this goes ahead of the others.
-QUICK_FLOWS = 64
+MAX_QUICK_FLOWS = 64
 # A batch holds about this much work, so that requests take turns and workers share one upload.
 BATCH_SECONDS = 0.25
-SMALLEST_BATCH = 128
-LARGEST_BATCH = 16_384
-LARGEST_BATCH_BYTES = 32 << 20
+MIN_BATCH_FLOWS, MAX_BATCH_FLOWS = 128, 16_384
+# The same after a restart, whatever the workers' speed, so that a batch ID means the same flows.
+CHECKPOINTED_BATCH_FLOWS = 512
+# Redis holds several copies of a batch while it takes it in, and may have little memory.
+MAX_BATCH_BYTES = 2 << 20
+MAX_BATCH_RECORDS = 8192
 # Enough that a worker's next batch is on the bus while the last reply is being read.
 BATCHES_FOR_EACH_WORKER = 3
-# Where no window holds the sender back, batches are large so that they are few.
-UNWATCHED_BATCH = 4096
-REPLY_SECONDS = 0.2
-FLEET_SECONDS = 0.5
+# Batches that are kept behind a slow one, or until the monitor has stored them.
+MAX_KEPT_BYTES = 64 << 20
+# An input is gathered into a segment for this long, or up to this size.
+SEGMENT_SECONDS = 0.1
+MAX_SEGMENT_BYTES = 4 << 20
+POLL_SECONDS = 0.05
+ACK_SECONDS = 0.2
+WORKERS_SECONDS = 0.5
+AUDIT_SECONDS = 1.0
+_FLOW_BYTES = FLOW.itemsize + HEAD_PACKETS * PACKET.itemsize
 
 
-class ModelChangedError(OddflowError):
-    """The packets were cut for a model that needs fewer bytes than the one now in use."""
+class Checkpoint(NamedTuple):
+    """A saved place in an input, up to which a restart gives the same segments again."""
+
+    name: str  # "<producer>-<number>", from which the segment's batch IDs are made
+    stored: Callable[[], None]  # called once the monitor has stored all up to here
 
 
-def batch_flows_for(fleet: Fleet) -> int:
-    slowest = min(worker.flows_per_second for worker in fleet.workers)
-    return min(max(int(slowest * BATCH_SECONDS), SMALLEST_BATCH), LARGEST_BATCH)
+@dataclass(frozen=True)
+class Segment:
+    """What a stretch of the input gave."""
+
+    heads: Heads = field(default_factory=Heads.empty)
+    records: pl.DataFrame | None = None  # if there is a frame, even an empty one, it is sent
+    time_ns: int = 0
+    ended: bool = False
+    checkpoint: Checkpoint | None = None  # needs `records`
+
+    @property
+    def count(self) -> Count:
+        records = 0 if self.records is None else len(self.records)
+        return Count.of(self.heads.flows)._replace(records=records)
 
 
-class Pipeline:
-    """Keeps each batch until its reply comes, and sends it again if the bus loses it.
+class Feed(Protocol):
+    """Where segments come from: a `Prefetch`, or a live tap's buffer."""
 
-    An outage longer than `patience` seconds raises, but loses nothing: `replies` may be called
-    again, and goes on where it stopped.
+    error: Exception | None  # what ended it
+
+    @property
+    def ended(self) -> bool: ...
+
+    def poll(self, wait: float) -> Segment | None: ...
+
+
+def bytes_of(heads: Heads) -> int:
+    return len(heads) * _FLOW_BYTES + len(heads.data)
+
+
+def segments(
+    batches: Iterable[Heads],
+    take_records: Callable[[], pl.DataFrame] | None = None,
+    ends: bool = True,
+) -> Iterator[Segment]:
+    """Gathers an input's heads. What was read before a fault in it comes out before the error."""
+    gathered: list[Heads] = []
+
+    def segment(ended: bool) -> Segment:
+        heads = gathered[0] if len(gathered) == 1 else Heads.concat(gathered)
+        gathered.clear()
+        records = take_records() if take_records else None
+        if records is None or (records.is_empty() and not ended):
+            return Segment(heads)
+        return Segment(heads, records, records["time_ns"][-1] if len(records) else 0, ended)
+
+    size, due = 0, time.monotonic() + SEGMENT_SECONDS
+    try:
+        for heads in batches:
+            gathered.append(heads)
+            size += bytes_of(heads)
+            if size > MAX_SEGMENT_BYTES or time.monotonic() > due:
+                yield segment(ended=False)
+                size, due = 0, time.monotonic() + SEGMENT_SECONDS
+    except OddflowError:
+        yield segment(ends)
+        raise
+    yield segment(ends)
+
+
+@dataclass
+class _Batch:
+    message: Message
+    queue: Queue  # where it is put
+    count: Count
+    durable: bool  # kept until the monitor has stored it, and not only until it is scored
+    follows_heads: bool = False
+    on_stored: Callable[[], None] | None = None
+    place: tuple[Queue, str] | None = None  # its queue and entry, while it is on the bus
+    answered: bool = False
+    done: bool = False  # it has left the bus
+    reply: bytes = b""
+
+    @property
+    def unscored(self) -> bool:
+        at_monitor = (self.place[0] if self.place else self.queue) is Queue.MONITOR
+        return not (self.done or at_monitor)
+
+
+class Producer:
+    """One thread at a time. After an error, any call may be made again, and nothing is lost.
+
+    `patience` is how many seconds it outlasts the absence of the bus or of every worker.
     """
 
     def __init__(
         self,
         bus: Bus,
         metrics: Metrics,
-        source: Iterable[Heads],
+        feed: Feed,
+        queue: Queue,
+        origin: Origin,
         *,
-        lane: Queue,
-        snap_bytes: int,
         patience: float,
+        sensor: str = "",
         false_alarm_rate: float | None = None,
-        origin: Origin = Origin.UPLOAD,
     ) -> None:
+        self.workers: Workers | None = None  # as last seen
+        self.failures = 0  # batches of heads that became dead letters
+        self.last_failure = ""
+        self.unstored_records = 0  # on the monitor's queue, and no longer kept here
         self._bus = bus
-        self._metrics = metrics
-        self._backlog = Backlog(source)
-        self._lane = lane
-        self._snap_bytes = snap_bytes
-        self._patience = patience
-        self._rate = false_alarm_rate
+        self._counters = metrics.books
+        self._resent = metrics.resent
+        self._feed = feed
+        self._queue = queue
+        self._live = queue is Queue.TAP
         self._origin = origin
-        self._flight = Flight(bus, metrics)
-        self._sent = self._flight.sent
-        self._counts: dict[str, Count] = {}  # of the batches that are waited for, by ticket
+        self._patience = patience
+        self._sensor = sensor
+        self._rate = false_alarm_rate
+        self._name = self._inbox = uuid4().hex
+        self._numbers = count()
         self._first = True
-        self._closed = False
-        self._batch_flows = SMALLEST_BATCH
-        self._window = BATCHES_FOR_EACH_WORKER
-        self._fleet_due = 0.0
+        self._kept: dict[str, _Batch] = {}  # by batch ID, in the order of the input
+        self._unstored: dict[str, tuple[str, Count]] = {}  # their entries, so that a loss is seen
+        self._batch_flows = MIN_BATCH_FLOWS
+        self._workers_due = 0.0
+        self._audit_due = time.monotonic() + AUDIT_SECONDS
 
     @property
     def finished(self) -> bool:
-        return self._backlog.ended and not self._sent
+        return self._feed.ended and not self._kept
 
-    def replies(self, stopped: Callable[[], bool]) -> Iterator[messages.Reply]:
-        """Each batch's reply, until the end or `stopped()`. An error of the source comes last."""
-        trouble = Trouble("sending flows")
-        worked_at = time.monotonic()
+    @property
+    def unscored(self) -> list[int]:
+        """The bytes of each batch that awaits a worker."""
+        return [len(batch.message.body) for batch in self._kept.values() if batch.unscored]
+
+    def replies(self, stopped: Callable[[], bool]) -> Iterator[Reply]:
+        """Each batch's reply, in order, until the end or `stopped()`. A tap gets none.
+
+        An error of the feed comes last.
+        """
+        errors, worked_at = ErrorLog("sending flows"), time.monotonic()
         while not self.finished and not stopped():
             try:
                 self._step()
             except (UnavailableError, OverloadError) as error:
                 if time.monotonic() - worked_at > self._patience:
                     raise
-                trouble.report(error)
+                errors.report(error)
                 time.sleep(RETRY_SECONDS)
             else:
-                trouble.clear()
+                errors.clear()
                 worked_at = time.monotonic()
-            while self._sent and (oldest := next(iter(self._sent.values()))).reply:
-                del self._sent[oldest.message.ticket]
-                count = self._counts.pop(oldest.message.ticket, Count())
-                self._metrics.books.settle(count, SET_ASIDE if oldest.error else None)
-                yield messages.decode_reply(oldest.reply)
-        if self._closed:  # perhaps by another thread, while a batch was being cut
-            self._stop_waiting()
-        if self.finished and self._backlog.source.error:
-            raise self._backlog.source.error
+            for body in self._release():
+                yield decode(body, Reply)
+        if self.finished and self._feed.error:
+            raise self._feed.error
 
-    def hand_over(self) -> None:
-        """Stop waiting. All that is left goes on the bus, and its anomalies become alerts."""
-        if self._lane not in ALERTING_LANES:
-            self._lane = Queue.FILE
-            for sent in self._sent.values():
-                sent.lane, sent.entry, sent.reply = Queue.FILE, None, None
-        self._batch_flows = max(self._batch_flows, UNWATCHED_BATCH)
+    def hand_over(self, seconds: float) -> None:
+        """Put all that is left on the bus, which may stall for so long, and wait for no ack."""
+        if self._kept:
+            retry(self._audit, seconds)
+        self._inbox = ""  # or acks would lie on the bus, outside its limits, until they expire
+        self._batch_flows = MAX_BATCH_FLOWS
         while not self.finished:
-            self._flight.put()
-            self._sent.clear()
-            self._stop_waiting()
-            self._backlog.fill(self._batch_flows)
-            if self._backlog.flows:
-                self._cut()
+            for batch in self._kept.values():
+                if batch.place is None and not batch.done:
+                    retry(lambda batch=batch: self._put(batch), seconds)  # type: ignore[misc]
+            self.abandon()
+            if segment := self._feed.poll(POLL_SECONDS):
+                self._add(segment)
 
-    def close(self) -> None:
-        self._closed = True
-        self._backlog.source.close()
-        self._stop_waiting()
+    def abandon(self) -> None:
+        """Stop waiting for the batches that are in flight."""
+        for batch in self._kept.values():
+            if batch.queue is not Queue.MONITOR and not batch.answered:
+                self._counters.drop(batch.count, ABANDONED)
+        self._kept, self._unstored, self.unstored_records = {}, {}, 0
 
     def _step(self) -> None:
-        """The source is read, and replies are collected, even while the workers are away."""
+        """The feed is read, and acks are collected, even while the workers are away."""
         try:
-            self._watch_fleet()
+            self._watch_workers()
         except UnavailableError:
             self._exchange()
-            if not self._backlog.ended or not all(sent.reply for sent in self._sent.values()):
+            if not self._feed.ended or self.unscored:
                 raise
         else:
             self._exchange()
 
+    def _watch_workers(self) -> None:
+        if time.monotonic() > self._workers_due:
+            self.workers = Workers.on(self._bus)
+            speed = min(worker.flows_per_second for worker in self.workers.workers)
+            flows = MAX_BATCH_FLOWS if self._live else int(speed * BATCH_SECONDS)
+            self._batch_flows = min(max(flows, MIN_BATCH_FLOWS), MAX_BATCH_FLOWS)
+            self._workers_due = time.monotonic() + WORKERS_SECONDS
+
     def _exchange(self) -> None:
-        self._backlog.fill(self._batch_flows)
         try:
             self._send()
+            wait = POLL_SECONDS
+            while self._wants_more() and (segment := self._feed.poll(wait)):
+                self._add(segment)
+                self._send()
+                wait = 0
         finally:
-            if self._sent:
-                self._flight.collect(0 if self._could_send_more() else REPLY_SECONDS)
+            if self._kept or self._unstored:
+                waits = any(batch.place for batch in self._kept.values()) and not self._wants_more()
+                self._collect(ACK_SECONDS if waits and not self._releasable() else 0)
         self._send()  # so that the workers are busy while the caller writes out the replies
-        self._flight.audit()
+        if time.monotonic() > self._audit_due:
+            self._audit()
+
+    def _wants_more(self) -> bool:
+        if self._feed.ended or self._live:  # a tap's buffer has its own limits
+            return not self._feed.ended
+        batches = self._kept.values()
+        if any(batch.unscored and batch.place is None for batch in batches):
+            return False
+        return sum(len(batch.message.body) + len(batch.reply) for batch in batches) < MAX_KEPT_BYTES
+
+    def _add(self, segment: Segment) -> None:
+        if not self._live:  # a tap counts its flows as they enter its buffer
+            self._counters.open(segment.count.flows)
+            self._counters.enter(segment.count)
+        checkpoint, records = segment.checkpoint, segment.records
+        prefix = checkpoint.name if checkpoint else f"{self._name}-{next(self._numbers)}"
+        size = CHECKPOINTED_BATCH_FLOWS if checkpoint else self._batch_flows
+        for number, heads in enumerate(_cut(segment.heads, size)):
+            quick = self._queue is Queue.UPLOAD and self._first and len(heads) <= MAX_QUICK_FLOWS
+            self._first = False
+            body = encode(HeadBatch(heads, self._origin, time.time(), self._rate, self._sensor))
+            message = Message(f"{prefix}.{number}", self._inbox, body)
+            queue = Queue.QUICK if quick else self._queue
+            batch = _Batch(message, queue, Count.of(heads.flows), bool(checkpoint))
+            self._kept[message.batch_id] = batch
+        if records is None:
+            return
+        parts = list(records.iter_slices(MAX_BATCH_RECORDS)) or [records]
+        for number, part in enumerate(parts):
+            last = part is parts[-1]
+            time_ns, ended = (
+                segment.time_ns if last else part["time_ns"][-1],
+                segment.ended and last,
+            )
+            batch_id = f"{prefix}.r{number}"
+            body = encode(RecordBatch(batch_id, self._origin, self._sensor, part, time_ns, ended))
+            self._kept[batch_id] = _Batch(
+                Message(batch_id, self._inbox, body),
+                Queue.MONITOR,
+                Count(records=len(part)),
+                durable=bool(checkpoint),
+                follows_heads=ended or not self._live,
+                on_stored=checkpoint.stored if checkpoint and last else None,
+            )
 
     def _send(self) -> None:
-        while self._backlog.is_due(self._batch_flows) and self._has_room():
-            self._cut()
-            self._backlog.fill(self._batch_flows, wait=0)
-        self._flight.put()
+        workers = len(self.workers.workers) if self.workers else 1
+        window = BATCHES_FOR_EACH_WORKER * workers * self._batch_flows
+        unscored = 0  # heads before this batch
+        for batch in self._kept.values():
+            if batch.place is None and not batch.done:
+                if batch.queue is Queue.MONITOR:
+                    if not (batch.follows_heads and unscored):
+                        self._put(batch)
+                elif self._live or unscored < window:
+                    self._put(batch)
+            if batch.unscored:
+                unscored += max(batch.count.flows + batch.count.windows, 1)
 
-    def _watch_fleet(self) -> None:
-        if time.monotonic() < self._fleet_due:
+    def _put(self, batch: _Batch) -> None:
+        message = replace(batch.message, inbox=self._inbox)
+        batch.place = batch.queue, self._bus.put(batch.queue, message)
+
+    def _collect(self, wait: float) -> None:
+        while acks := self._bus.acks(self._name, wait):
+            for ack in acks:
+                (self._on_stored if ack.queue is Queue.MONITOR else self._on_scored)(ack)
+            wait = 0
+
+    def _on_scored(self, ack: Ack) -> None:
+        batch = self._kept.get(ack.batch_id)
+        if batch is None or not batch.unscored:
+            return  # it was sent twice
+        batch.done = ack.forwarded_to is not Queue.MONITOR
+        batch.place = None if batch.done else (Queue.MONITOR, ack.entry)
+        if batch.answered:
             return
-        fleet = Fleet.on(self._bus)
-        if fleet.least_snap_bytes > self._snap_bytes:
-            raise ModelChangedError("a new model needs more of each packet; start again")
-        self._batch_flows = batch_flows_for(fleet)
-        self._window = BATCHES_FOR_EACH_WORKER * len(fleet.workers)
-        self._fleet_due = time.monotonic() + FLEET_SECONDS
+        batch.answered = True
+        if ack.forwarded_to is Queue.DEAD_LETTER:
+            self.failures, self.last_failure = self.failures + 1, ack.reply.decode()
+            log.error("%d flows could not be scored: %s", batch.count.flows, self.last_failure)
+            self._counters.drop(batch.count, DEAD_LETTER)
+        else:
+            batch.reply = ack.reply
+            self._counters.answer(batch.count)
 
-    def _could_send_more(self) -> bool:
-        backlog = self._backlog
-        filling = not backlog.source.ended and backlog.flows < self._batch_flows
-        return filling or (backlog.flows > 0 and self._has_room())
+    def _on_stored(self, ack: Ack) -> None:
+        if (batch := self._kept.get(ack.batch_id)) and not batch.unscored:
+            batch.done, batch.place, held = True, None, batch.count
+        else:
+            held = self._forget(ack.batch_id)
+        if ack.forwarded_to is Queue.DEAD_LETTER:
+            self._counters.lose(held, DEAD_LETTER)
 
-    def _has_room(self) -> bool:
-        # Replies that wait behind a slow batch are held in memory, so they have a limit too.
-        unanswered = sum(sent.reply is None for sent in self._sent.values())
-        return unanswered < self._window and len(self._sent) < 4 * self._window
+    def _forget(self, batch_id: str) -> Count:
+        _, held = self._unstored.pop(batch_id, ("", Count()))
+        self.unstored_records -= held.records
+        return held
 
-    def _cut(self) -> None:
-        """Make the next batch from the oldest unsent flows."""
-        fitting = LARGEST_BATCH_BYTES // (HEAD_PACKETS * self._snap_bytes)
-        batch = self._backlog.take(min(self._batch_flows, fitting))
-        small = self._lane is Queue.UPLOAD and self._first and len(batch) <= QUICK_FLOWS
-        self._first = False
-        body = messages.encode_batch(batch, self._snap_bytes, time.time(), self._rate, self._origin)
-        ticket = self._flight.add(Queue.QUICK if small else self._lane, body)
-        self._counts[ticket] = count = Count.of(batch.flows)
-        self._metrics.books.open(count.flows)
-        self._metrics.books.enter(count)
+    def _releasable(self) -> list[_Batch]:
+        """Those that need no longer be kept. Only a live tap's may leave out of order."""
+        free = []
+        for batch in self._kept.values():
+            if batch.done or (batch.place and not batch.unscored and not batch.durable):
+                free.append(batch)
+            elif not self._live:
+                break
+        return free
 
-    def _stop_waiting(self) -> None:
-        for ticket in list(self._counts):
-            self._metrics.books.leave(self._counts.pop(ticket, Count()))
+    def _release(self) -> Iterator[bytes]:
+        for batch in self._releasable():
+            del self._kept[batch.message.batch_id]
+            if batch.place:
+                self._unstored[batch.message.batch_id] = batch.place[1], batch.count
+                self.unstored_records += batch.count.records
+            if batch.on_stored:
+                batch.on_stored()
+            if batch.reply:
+                yield batch.reply
+
+    def _audit(self) -> None:
+        """An ack deletes and tells in one step, so an entry that is gone with no ack was lost."""
+        kept = ((batch_id, batch.place) for batch_id, batch in self._kept.items() if batch.place)
+        unstored = ((name, (Queue.MONITOR, entry)) for name, (entry, _) in self._unstored.items())
+        gone = [*self._gone(kept), *self._gone(unstored)]
+        if gone:
+            self._collect(0)
+        lost = []
+        for batch_id, place in gone:
+            if (batch := self._kept.get(batch_id)) and batch.place == place:
+                batch.place = None
+                self._resent.inc()
+            elif batch_id in self._unstored:
+                lost.append(self._forget(batch_id))
+        if any(total := Count(*map(sum, zip(*lost, strict=True)))):
+            self._counters.lose(total, LOST)
+            log.error("the bus lost %d results and %d flow records", total.flows, total.records)
+        self._audit_due = time.monotonic() + AUDIT_SECONDS
+
+    def _gone(
+        self, places: Iterable[tuple[str, tuple[Queue, str]]]
+    ) -> Iterator[tuple[str, tuple[Queue, str]]]:
+        """Up to the oldest that the bus still holds. A later loss is found when it is oldest."""
+        for batch_id, place in places:
+            if self._bus.holds(*place):
+                return
+            yield batch_id, place
+
+
+def _cut(heads: Heads, max_flows: int) -> Iterator[Heads]:
+    ends = heads.offsets + np.arange(len(heads) + 1) * _FLOW_BYTES
+    start = 0
+    while start < len(heads):
+        fitting = int(np.searchsorted(ends, ends[start] + MAX_BATCH_BYTES, "right")) - 1
+        stop = min(start + max_flows, fitting)
+        yield heads.slice(start, stop)
+        start = stop
+
+
+class ModelChangedError(OddflowError):  # old
+    pass

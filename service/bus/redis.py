@@ -1,27 +1,31 @@
-"""The bus on Redis Streams.
+"""The bus on Redis Streams, on one server or on a cluster.
 
-The queues, inboxes and members carry one hash tag, so on a cluster they keep their order, one read
-waits for them all, and one script finishes a batch. The bytes of the heavy queues, which are nearly
-all the load, go there as blobs: keys that are spread over every master, and that entries name.
+Every key has one hash tag, so that on a cluster too the queues keep their order, one read waits
+for them all, and one script acks a batch. No message here may quote the URL, or a parser's
+complaint about it: both hold passwords.
 """
 
 from __future__ import annotations
 
-import re
-import zlib
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
-from uuid import uuid4
+import ssl
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import redis
+from redis import exceptions
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.retry import Retry
 
 from oddflow.service.bus import (
-    ALERTING_LANES,
     INBOX_SECONDS,
     LEASE_SECONDS,
-    QUEUE_LIMIT,
-    SET_ASIDE_BYTES,
-    SET_ASIDE_LIMIT,
+    MAX_DEAD_LETTER_BYTES,
+    MAX_DEAD_LETTERS,
+    MAX_MESSAGES,
+    Ack,
     Delivery,
     Group,
     Message,
@@ -29,29 +33,26 @@ from oddflow.service.bus import (
     Queue,
     UnavailableError,
     scripts,
-    sharing_room,
+    sharing_limit,
 )
-from oddflow.service.bus.login import SOCKET_SECONDS, Address, Login
-from oddflow.service.bus.nodes import NodeError, Nodes, Word
 from oddflow.service.runtime import log
 from oddflow.settings import SettingsError
+
+T = TypeVar("T")
 
 PREFIX = "{oddflow}:"
 SIZES = f"{PREFIX}bytes"
 # Leases belong to entries, so all consumers share one name and a dead one leaves nothing behind.
 GROUP = CONSUMER = "oddflow"
-LONGEST_BLOCK_SECONDS = SOCKET_SECONDS / 2
-REPLIES_AT_ONCE = 1024
-ROOM_BYTES = 1 << 30
-# Shares of Redis's maxmemory at which new batches are refused. Findings that pile up leave room
-# for requests, and those leave room for replies and models.
-ALERTING_SHARE = 0.75
+SOCKET_SECONDS = 5.0
+MAX_BLOCK_SECONDS = SOCKET_SECONDS / 2
+MAX_WRITE_BYTES = 256 << 10
+MAX_ACKS = 1024  # in one read
+MAX_BYTES = 1 << 30
+# Shares of Redis's maxmemory at which new batches are refused. A backlog for the monitor leaves
+# room for requests, and those leave room for replies and models.
+MONITORED_SHARE = 0.75
 REQUEST_SHARE = 0.9
-INLINE_QUEUES = (Queue.QUICK, Queue.SET_ASIDE)
-# A process that dies between writing a blob and its entry leaves a key that nobody deletes.
-BLOB_SECONDS = 7 * 24 * 3600
-_EVICTING = re.compile(rb"\nmaxmemory:[1-9].*\nmaxmemory_policy:(?!noeviction)", re.DOTALL)
-_NO_MEMORY = "the bus is full: Redis is near its maxmemory"
 
 
 class RedisBus:
@@ -59,44 +60,48 @@ class RedisBus:
         self,
         url: str,
         lease: float = LEASE_SECONDS,
-        limit: int = QUEUE_LIMIT,
-        room: int = ROOM_BYTES,
+        max_messages: int = MAX_MESSAGES,
+        max_bytes: int = MAX_BYTES,
     ) -> None:
         self.lease = lease
-        self._limit = limit
-        self._room = room
-        self._login = Login(url)
-        self._nodes = Nodes(self._login)
+        self._limits = max_messages, max_bytes
+        self._server = _Server(url.strip())
 
     def check(self) -> None:
         """Refuse now what waiting cannot mend. A Redis that is away may yet come."""
-        # Twice, because a Redis that starts between a try and the search for its fault misleads.
-        if self._fault() and (fault := self._fault()):
-            raise SettingsError(fault)
-        with suppress(UnavailableError):  # it is away, or INFO is forbidden
-            for address in self._masters():
-                if _EVICTING.search(self._nodes.ask(address, "INFO", "memory")):
-                    log.warning(
-                        "Redis at %s may evict flows and findings when it is full; "
-                        "set its maxmemory-policy to noeviction",
-                        address,
-                    )
+        try:
+            forbidden = self._run(scripts.FORBIDDEN, [PREFIX], *scripts.COMMANDS)
+        except _RefusedError as refusal:
+            raise SettingsError(str(refusal)) from None
+        except UnavailableError:
+            return
+        if forbidden:
+            raise SettingsError(
+                f"Redis at {self._server.name} does not give this user enough rights: it needs "
+                f"{forbidden.decode()} on keys like {{oddflow*"
+            )
+        with suppress(UnavailableError):  # INFO may be forbidden
+            if self._run(scripts.EVICTS, [PREFIX]):
+                log.warning(
+                    "Redis at %s may evict flows when it is full; "
+                    "set its maxmemory-policy to noeviction",
+                    self._server.name,
+                )
 
     def addresses(self) -> list[tuple[str, int]]:
         """The host and port of every node that is known so far. It asks Redis nothing."""
-        return sorted((host, port) for host, port in self._nodes.addresses if port)
+        return self._server.addresses()
 
     def put(self, queue: Queue, message: Message) -> str:
-        share = ALERTING_SHARE if queue in ALERTING_LANES else REQUEST_SHARE
-        # The same name each time, so that trying again and again leaves one blob.
-        blob = self._store(queue, message, f"{queue}:{message.ticket}", share)
-        keys = [SIZES, *map(_stream, (queue, *sharing_room(queue)))]
-        limits = self._limit, self._room, share
-        entry: bytes | int = self._run(scripts.PUT, keys, *limits, *_fields(message, blob))
+        sharing = sharing_limit(queue)
+        share = MONITORED_SHARE if Queue.MONITOR in sharing else REQUEST_SHARE
+        keys = [SIZES, *map(_stream, (queue, *sharing))]
+        fields = message.batch_id, message.inbox, message.body
+        entry: bytes | int = self._run(scripts.PUT, keys, *self._limits, share, *fields)
         if isinstance(entry, bytes):
             return entry.decode()
-        self._discard(blob)
-        raise OverloadError("the bus is full" if entry == scripts.FULL else _NO_MEMORY)
+        cause = "" if entry == scripts.FULL else ": Redis is near its maxmemory"
+        raise OverloadError(f"the bus is full{cause}")
 
     def holds(self, queue: Queue, entry: str) -> bool:
         return bool(self._run(scripts.HOLDS, [_stream(queue)], entry))
@@ -106,49 +111,59 @@ class RedisBus:
 
     def take(self, queues: Sequence[Queue], count: int = 1, wait: float = 0) -> list[Delivery]:
         streams = {_stream(queue): queue for queue in queues}
-        command: list[Word] = ["XREADGROUP", "GROUP", GROUP, CONSUMER, "COUNT", count]
-        if wait:
-            command += ["BLOCK", _milliseconds(min(wait, LONGEST_BLOCK_SECONDS))]
-        found = self._in_group(*command, "STREAMS", *streams, *">" * len(streams)) or []
-        return self._open(
-            [(streams[key.decode()], 1, *entry) for key, entries in found for entry in entries]
-        )
+        block = _milliseconds(min(wait, MAX_BLOCK_SECONDS)) if wait else None
+        new = dict.fromkeys(streams, ">")
+        found = self._in_group(lambda client: client.xreadgroup(GROUP, CONSUMER, new, count, block))
+        return [
+            self._delivery(streams[key.decode()], 1, *entry)
+            for key, entries in found
+            for entry in entries
+        ]
 
     def reclaim(self, queues: Sequence[Queue]) -> Delivery | None:
-        lease = _milliseconds(self.lease)
-        for queue in queues:
-            group = _stream(queue), GROUP
-            lapsed = self._in_group("XPENDING", *group, "IDLE", lease, "-", "+", 1)
-            for entry, _, _, attempts in lapsed:
-                # XCLAIM checks the idle time again, so only one of several consumers wins.
-                won = self._in_group("XCLAIM", *group, CONSUMER, lease, entry)
-                for delivery in self._open([(queue, attempts + 1, *claimed) for claimed in won]):
-                    return delivery
-        return None
+        return next(filter(None, map(self._reclaim, queues)), None)
 
     def renew(self, deliveries: Sequence[Delivery]) -> None:
         for queue in {delivery.queue for delivery in deliveries}:
-            self._lend(queue, [each.entry for each in deliveries if each.queue is queue], idle=0)
+            self._set_idle(queue, [each.entry for each in deliveries if each.queue is queue], 0)
 
     def release(self, delivery: Delivery) -> None:
-        self._lend(delivery.queue, [delivery.entry], self.lease)
+        self._set_idle(delivery.queue, [delivery.entry], self.lease)
 
-    def finish(
+    def ack(
         self, delivery: Delivery, reply: bytes = b"", forward: tuple[Queue, bytes] | None = None
     ) -> bool:
-        return self._finish(delivery, len(delivery.message.body), reply, forward)
+        message, onward = delivery.message, forward[0] if forward else ""
+        keys = [SIZES, _stream(delivery.queue), _inbox(message.inbox)]
+        ack = f"{delivery.queue} {onward} {message.batch_id}\n".encode() + reply
+        values: list[object] = [GROUP, delivery.entry, -len(message.body), message.batch_id]
+        values += [message.inbox, int(INBOX_SECONDS), ack]
+        if forward:
+            keys.append(_stream(forward[0]))
+            kept = MAX_DEAD_LETTERS if onward is Queue.DEAD_LETTER else 0
+            values += [forward[1], kept, MAX_DEAD_LETTER_BYTES]
+        first = bool(self._run(scripts.ACK, keys, *values))
+        if delivery.blob:
+            with suppress(UnavailableError), self._server.client() as client:  # it expires
+                client.delete(delivery.blob)
+        return first
 
-    def replies(self, inbox: str, wait: float = 0) -> list[bytes]:
-        key = _inbox(inbox)
-        if not wait:
-            return self._call("LPOP", key, REPLIES_AT_ONCE) or []
-        seconds = _milliseconds(min(wait, LONGEST_BLOCK_SECONDS)) / 1000
-        found = self._call("BLMPOP", seconds, 1, key, "LEFT", "COUNT", REPLIES_AT_ONCE)
-        return found[1] if found else []
+    finish = ack  # old
+
+    def acks(self, inbox: str, wait: float = 0) -> list[Ack]:
+        with self._server.client() as client:
+            if wait:
+                seconds = _milliseconds(min(wait, MAX_BLOCK_SECONDS)) / 1000
+                found = client.blmpop(seconds, 1, _inbox(inbox), direction="LEFT", count=MAX_ACKS)
+                bodies = found[1] if found else []
+            else:
+                bodies = client.lpop(_inbox(inbox), MAX_ACKS) or []
+        return [_ack(body) for body in bodies]
 
     def announce(self, name: str, status: bytes | None, group: Group = Group.WORKERS) -> None:
         if status is None:
-            self._call("HDEL", _members(group), name)
+            with self._server.client() as client:
+                client.hdel(_members(group), name)
         else:
             self._run(scripts.ANNOUNCE, [_members(group)], name, status, _milliseconds(self.lease))
 
@@ -160,109 +175,190 @@ class RedisBus:
         return bool(self._run(scripts.CLAIM, [key], holder, _milliseconds(self.lease)))
 
     def setting(self, name: str) -> bytes | None:
-        value: bytes | None = self._call("GET", f"{PREFIX}setting:{name}")
+        with self._server.client() as client:
+            value: bytes | None = client.get(_setting(name))
         return value
 
     def set_setting(self, name: str, value: bytes | None) -> None:
-        key = f"{PREFIX}setting:{name}"
-        self._call(*(("DEL", key) if value is None else ("SET", key, value)))
+        with self._server.client() as client:
+            if value is None:
+                client.delete(_setting(name))
+            else:
+                client.set(_setting(name), value)
 
-    def _masters(self) -> set[Address]:
-        return {address for _, address in self._nodes.masters()} or {self._login.address}
+    def set_default(self, name: str, value: bytes) -> bytes:
+        return bytes(self._run(scripts.SET_DEFAULT, [_setting(name)], value))
 
-    def _fault(self) -> str | None:
-        try:
-            keys = (PREFIX, _blob("", "")) if self._nodes.masters() else (PREFIX,)
-            for address in self._masters():
-                for key in keys:
-                    check = "EVAL", scripts.FORBIDDEN, 0, key, *scripts.COMMANDS
-                    if command := self._nodes.ask(address, *check):
-                        return (
-                            f"Redis at {address} does not give this user enough rights: it needs "
-                            f"{command.decode()} on keys like {{oddflow*"
-                        )
-        except NodeError as failure:
-            if fault := self._login.fault(failure.address, failure.error):
-                return f"Redis at {failure.address} {fault}"
-        return None
+    def _reclaim(self, queue: Queue) -> Delivery | None:
+        group, lease = (_stream(queue), GROUP), _milliseconds(self.lease)
+        lapsed = self._in_group(
+            lambda client: client.xpending_range(*group, "-", "+", 1, idle=lease)
+        )
+        if not lapsed:
+            return None
+        entry, attempt = lapsed[0]["message_id"], lapsed[0]["times_delivered"] + 1
+        # XCLAIM checks the idle time again, so only one of several consumers wins.
+        won = self._in_group(lambda client: client.xclaim(*group, CONSUMER, lease, [entry]))
+        return self._delivery(queue, attempt, *won[0]) if won else None
 
-    def _finish(
-        self,
-        delivery: Delivery,
-        size: int,
-        reply: bytes = b"",
-        forward: tuple[Queue, bytes] | None = None,
-    ) -> bool:
-        keys = [SIZES, _stream(delivery.queue), _inbox(delivery.message.inbox)]
-        reply = reply if delivery.message.inbox else b""
-        values: list[Word] = [GROUP, delivery.entry, -size, reply, int(INBOX_SECONDS)]
-        blob = ""
-        if forward:
-            queue, message = forward[0], Message(delivery.message.ticket, "", forward[1])
-            blob = self._store(queue, message, f"{queue}:{uuid4().hex}", share=0)
-            keys.append(_stream(queue))
-            kept = SET_ASIDE_LIMIT if queue is Queue.SET_ASIDE else 0
-            values += [kept, SET_ASIDE_BYTES, *_fields(message, blob)]
-        first = bool(self._run(scripts.FINISH, keys, *values))
-        self._discard(delivery.blob if first else blob)
-        return first
-
-    def _store(self, queue: Queue, message: Message, name: str, share: float) -> str:
-        """The key of the message's new blob, or "" if the body belongs in its entry."""
-        if queue in INLINE_QUEUES or not self._nodes.masters():
-            return ""
-        blob = _blob(message.ticket, name)
-        if not self._run(scripts.STORE, [blob], message.body, BLOB_SECONDS, share):
-            raise OverloadError(_NO_MEMORY)
-        return blob
-
-    def _discard(self, blob: str) -> None:
-        if blob:
-            with suppress(UnavailableError):  # it expires
-                self._nodes.call(blob, "DEL", blob)
-
-    def _open(self, entries: Sequence[tuple[Any, ...]]) -> list[Delivery]:
-        """Each is a queue, an attempt, and an entry's ID and fields as Redis gives them."""
-        lent = [_delivery(*entry) for entry in entries]
-        try:
-            return [whole for delivery, size in lent if (whole := self._fetch(delivery, size))]
-        except UnavailableError:
-            # A node that is away is not the batches' fault, so this try does not count.
-            for delivery, _ in lent:
-                uncounted = "RETRYCOUNT", delivery.attempt - 1
-                self._lend(delivery.queue, [delivery.entry], self.lease, *uncounted)
-            raise
-
-    def _fetch(self, delivery: Delivery, size: int) -> Delivery | None:
-        if not delivery.blob:
-            return delivery
-        if (body := self._nodes.call(delivery.blob, "GET", delivery.blob)) is not None:
-            return replace(delivery, message=replace(delivery.message, body=body))
-        # With the entry gone and no reply, a producer sends its batch again.
-        if self._finish(delivery, size) and delivery.queue is Queue.FINDINGS:
-            log.warning("a node of the Redis cluster has lost a batch of findings")
-        return None
-
-    def _lend(self, queue: Queue, entries: Sequence[str], idle: float, *options: Word) -> None:
+    def _set_idle(self, queue: Queue, entries: list[str], seconds: float) -> None:
+        claim = _stream(queue), GROUP, CONSUMER, 0, entries
         # JUSTID leaves the count of deliveries as it is.
-        claim: list[Word] = ["XCLAIM", _stream(queue), GROUP, CONSUMER, 0, *entries]
-        self._in_group(*claim, "IDLE", _milliseconds(idle), *options, "JUSTID")
+        self._in_group(lambda client: client.xclaim(*claim, _milliseconds(seconds), justid=True))
 
-    def _in_group(self, *command: Word) -> Any:
+    def _delivery(
+        self, queue: Queue, attempt: int, entry: bytes, fields: dict[bytes, bytes]
+    ) -> Delivery:
+        batch_id, inbox, blob = (
+            fields.get(name, b"").decode(errors="replace")
+            for name in (b"ticket", b"inbox", b"blob")
+        )
+        body = fields.get(b"body", b"")
+        if blob:
+            with self._server.client() as client:
+                body = client.get(blob) or b""
+        return Delivery(queue, entry.decode(), Message(batch_id, inbox, body), attempt, blob)
+
+    def _in_group(self, command: Callable[[Any], T]) -> T:
         """On a new or emptied Redis, make the consumer groups first."""
+        with self._server.client() as client:
+            try:
+                return command(client)
+            except redis.ResponseError as error:
+                if not str(error).startswith(("NOGROUP", "UNBLOCKED")):
+                    raise
+            self._run(scripts.MAKE_GROUPS, [*map(_stream, Queue)], GROUP)
+            return command(client)
+
+    def _run(self, script: str, keys: Sequence[str], *values: object) -> Any:
+        with self._server.client() as client:
+            return client.eval(script, len(keys), *keys, *values)
+
+
+class _RefusedError(UnavailableError):
+    """The operator must mend this. It stops a role at its start, and later it is waited out."""
+
+
+class _Server:
+    """Connects at first use, since a role may start before Redis and is not told its kind.
+
+    No command is repeated here: each role knows how long to keep trying.
+    """
+
+    def __init__(self, url: str) -> None:
+        options = _parse(url)
+        base = options.get("connection_class", redis.Connection)
+        timeouts = {"socket_timeout": SOCKET_SECONDS, "socket_connect_timeout": SOCKET_SECONDS}
+        self._options: dict[str, Any] = timeouts | options
+        self._options |= {
+            "connection_class": type(base.__name__, (_InPieces, base), {}),
+            "protocol": 2,
+            "decode_responses": False,
+            "max_connections": 2**31,
+            "retry": Retry(NoBackoff(), 0),
+        }
+        self._tls = base is redis.SSLConnection
+        self._seed = options.get("host", "localhost"), options.get("port", 6379)
+        self.name: str = options.get("path") or "{}:{}".format(*self._seed)
+        self._client: Any = None
         try:
-            return self._call(*command)
-        except NodeError as failure:
-            if not str(failure.error).startswith(("NOGROUP", "UNBLOCKED")):
-                raise
-        self._run(scripts.MAKE_GROUPS, [*map(_stream, Queue)], GROUP)
-        return self._call(*command)
+            redis.ConnectionPool(**self._options).make_connection()
+        except (TypeError, ValueError, redis.RedisError):
+            raise SettingsError(
+                "--redis has an unknown option or a wrong value; those for TLS need rediss://"
+            ) from None
 
-    def _call(self, *command: Word) -> Any:
-        return self._nodes.call(PREFIX, *command)
+    def addresses(self) -> list[tuple[str, int]]:
+        nodes = self._client.get_nodes() if isinstance(self._client, _Cluster) else []
+        known = {self._seed, *((node.host, node.port) for node in nodes)}
+        return [] if "path" in self._options else sorted(known)
 
-    def _run(self, script: str, keys: Sequence[str], *values: Word) -> Any:
-        return self._nodes.call(keys[0], "EVAL", script, len(keys), *keys, *values)
+    @contextmanager
+    def client(self) -> Iterator[Any]:
+        """Turns redis-py's errors into UnavailableError."""
+        try:
+            self._client = self._client or self._connect()
+            yield self._client
+        except (redis.RedisError, exceptions.RedisClusterException) as error:
+            if isinstance(error, redis.ReadOnlyError):  # by now its name may lead to a new master
+                self._client = None
+            raise self._explained(error) from None
+
+    def _connect(self) -> Any:
+        client = redis.Redis.from_pool(redis.ConnectionPool(**self._options))
+        if b"cluster" not in client.execute_command("HELLO"):  # type: ignore[no-untyped-call]
+            return client
+        client.close()
+        options = {name: value for name, value in self._options.items() if name != "db"}
+        return _Cluster(**options | {"host": self._seed[0], "port": self._seed[1]})
+
+    def _explained(self, error: BaseException) -> UnavailableError:
+        words = str(error)
+        if password := self._options.get("password"):  # Redis quotes a command that it lacks
+            words = words.replace(password, "***")
+        while isinstance(error, exceptions.RedisClusterException) and error.__cause__:
+            error = error.__cause__
+        cause = error.__cause__ or error.__context__
+        if isinstance(error, redis.AuthenticationError):
+            fault = "refused the login; check the user and the password in --redis"
+        elif isinstance(error, exceptions.NoPermissionError):
+            fault = "does not give this user enough rights"
+        elif type(error) is redis.ResponseError and error.status_code in ("ERR", "DENIED"):
+            fault = "refused; oddflow needs Redis 7 or later, and database 0 on a cluster"
+        elif self._tls and _is_tls_fault(cause):
+            fault = "cannot be used over TLS; check ssl_ca_certs, ssl_certfile and ssl_keyfile"
+        else:
+            # A mismatch of TLS looks like a Redis that is frozen, or is starting behind a proxy.
+            reached = isinstance(cause, ConnectionResetError | TimeoutError | ssl.SSLError | None)
+            doubt = reached and self._client is None
+            hint = " (TLS needs rediss://, its port and perhaps ssl_certfile)" if doubt else ""
+            return UnavailableError(f"Redis at {self.name} is unavailable: {words}{hint}")
+        return _RefusedError(f"Redis at {self.name} {fault}: {words}")
+
+
+class _Cluster(redis.RedisCluster):
+    """Finds a command's key by itself, so that an ACL user needs no right to COMMAND."""
+
+    def command(self, **_: object) -> dict[str, Any]:
+        return {}
+
+    def determine_slot(self, *words: object) -> int:
+        keys = (word for word in words if isinstance(word, str) and word.startswith("{oddflow"))
+        return int(self.keyslot(next(keys)))  # type: ignore[no-untyped-call]
+
+
+class _InPieces:
+    """A socket's timeout is for one whole write, which a model on a slow link would exceed."""
+
+    def send_packed_command(self, command: Sequence[bytes], check_health: bool = True) -> None:
+        pieces = [
+            memoryview(part)[at : at + MAX_WRITE_BYTES]
+            for part in command
+            for at in range(0, len(part), MAX_WRITE_BYTES)
+        ]
+        super().send_packed_command(pieces, check_health)  # type: ignore[misc]
+
+
+def _is_tls_fault(cause: BaseException | None) -> bool:
+    faulty = isinstance(cause, ssl.SSLError | FileNotFoundError | PermissionError)
+    return faulty and not isinstance(cause, ssl.SSLEOFError)
+
+
+def _parse(url: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if "@" not in parts.path + parts.fragment and (parts.password or "@" not in parts.query):
+            return dict(parse_url(url))  # type: ignore[no-untyped-call]
+    raise SettingsError(
+        "--redis must look like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], rediss://... or "
+        "unix://PATH, with special characters in the password percent-encoded"
+    )
+
+
+def _ack(body: bytes) -> Ack:
+    line, _, reply = body.partition(b"\n")
+    entry, queue, onward, batch_id = line.decode().split(" ", 3)
+    return Ack(batch_id, Queue(queue), reply, Queue(onward) if onward else None, entry)
 
 
 def _stream(queue: Queue) -> str:
@@ -277,26 +373,10 @@ def _members(group: Group) -> str:
     return f"{PREFIX}members:{group}"
 
 
-def _blob(ticket: str, name: str) -> str:
-    """A batch and its findings share a node, so a batch that could be read can be finished."""
-    return f"{{oddflow-{zlib.crc32(ticket.encode()):08x}}}:{name}"
+def _setting(name: str) -> str:
+    return f"{PREFIX}setting:{name}"
 
 
 def _milliseconds(seconds: float) -> int:
     """At least 1, because 0 means for ever."""
     return max(1, round(seconds * 1000))
-
-
-def _fields(message: Message, blob: str) -> tuple[Word, ...]:
-    return len(message.body), message.ticket, message.inbox, b"" if blob else message.body, blob
-
-
-def _delivery(queue: Queue, attempt: int, entry: bytes, words: list[bytes]) -> tuple[Delivery, int]:
-    """With the size of its body, which a blob may no longer have."""
-    fields = dict(zip(words[::2], words[1::2], strict=True))
-    ticket, inbox, blob, size = (
-        fields.get(name, b"").decode(errors="replace")
-        for name in (b"ticket", b"inbox", b"blob", b"size")
-    )
-    message = Message(ticket, inbox, fields.get(b"body", b""))
-    return Delivery(queue, entry.decode(), message, attempt, blob), int(size or 0)

@@ -1,17 +1,17 @@
 """The steps of the Redis bus that must be atomic, in Lua.
 
 They are sent whole each time, which costs microseconds and needs no script cache. All run on a
-Redis that is out of memory, since only finishing frees any; the two that add work check first.
+Redis that is out of memory, since only acks free any; the one that adds work checks first.
 """
 
 _START = "#!lua flags=allow-oom\n"
 # The count of a queue's bytes changes with its entries, and an empty queue starts it afresh.
 _APPEND = """
-local function append(sizes, queue, size, ticket, inbox, body, blob)
+local function append(sizes, queue, batch_id, inbox, body)
     if redis.call('XLEN', queue) == 0 then redis.call('HDEL', sizes, queue) end
-    redis.call('HINCRBY', sizes, queue, size)
+    redis.call('HINCRBY', sizes, queue, #body)
     return redis.call('XADD', queue, '*',
-        'ticket', ticket, 'inbox', inbox, 'body', body, 'blob', blob, 'size', size)
+        'ticket', batch_id, 'inbox', inbox, 'body', body, 'size', #body)
 end
 """
 # Where INFO is forbidden, the bus's own limit is the only one.
@@ -29,40 +29,37 @@ local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 """
 FULL, NO_MEMORY = 0, 1  # what PUT returns in place of an entry
 
-# KEYS: sizes, queue, the queues that share its room.
-# ARGV: most batches, most bytes, share of maxmemory, size, ticket, inbox, body, blob.
+# KEYS: sizes, queue, the queues that share its limit.
+# ARGV: most messages, most bytes, share of maxmemory, batch ID, inbox, body.
+# Empty queues take a message of any size: nothing that could drain would make room for it.
 PUT = f"""{_START}{_APPEND}{_FITS}
-local batches, bytes = 0, tonumber(ARGV[4])
+local messages, bytes = 0, #ARGV[6]
 for i = 3, #KEYS do
     local length = redis.call('XLEN', KEYS[i])
-    batches = batches + length
+    messages = messages + length
     if length > 0 then bytes = bytes + (redis.call('HGET', KEYS[1], KEYS[i]) or 0) end
 end
-if batches >= tonumber(ARGV[1]) or batches > 0 and bytes > tonumber(ARGV[2]) then return {FULL} end
-if not fits(#ARGV[7], ARGV[3]) then return {NO_MEMORY} end
+if messages > 0 then
+    if messages >= tonumber(ARGV[1]) or bytes > tonumber(ARGV[2]) then return {FULL} end
+    if not fits(#ARGV[6], ARGV[3]) then return {NO_MEMORY} end
+end
 return append(KEYS[1], KEYS[2], unpack(ARGV, 4))
 """
-# KEYS: blob. ARGV: body, lifetime, share of maxmemory or 0 for no limit.
-STORE = f"""{_START}{_FITS}
-if ARGV[3] ~= '0' and not fits(#ARGV[1], ARGV[3]) then return false end
-return redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])
-"""
-# KEYS: sizes, queue, inbox, next queue. ARGV: group, entry, minus its size, reply, its lifetime;
-# then for the next queue, the most batches (0 for no limit) and bytes to keep, and the new entry.
-FINISH = f"""{_START}{_APPEND}
+# KEYS: sizes, queue, inbox, next queue. ARGV: group, entry, minus its size, batch ID, inbox, its
+# lifetime, the ack; then the next queue's body, and the most messages (0: all) and bytes it keeps.
+ACK = f"""{_START}{_APPEND}
 if redis.call('XACK', KEYS[2], ARGV[1], ARGV[2]) == 0 then return 0 end
 redis.call('XDEL', KEYS[2], ARGV[2])
 redis.call('HINCRBY', KEYS[1], KEYS[2], ARGV[3])
-if ARGV[4] ~= '' then
-    redis.call('RPUSH', KEYS[3], ARGV[4])
-    redis.call('EXPIRE', KEYS[3], ARGV[5])
+local forwarded = KEYS[4] and append(KEYS[1], KEYS[4], ARGV[4], ARGV[5], ARGV[8]) or ''
+if ARGV[5] ~= '' then
+    redis.call('RPUSH', KEYS[3], forwarded .. ' ' .. ARGV[7])
+    redis.call('EXPIRE', KEYS[3], ARGV[6])
 end
-if not KEYS[4] then return 1 end
-append(KEYS[1], KEYS[4], unpack(ARGV, 8))
-while ARGV[6] ~= '0' do
+while KEYS[4] and ARGV[9] ~= '0' do
     local length = redis.call('XLEN', KEYS[4])
-    local large = tonumber(redis.call('HGET', KEYS[1], KEYS[4])) > tonumber(ARGV[7])
-    if length == 1 or length <= tonumber(ARGV[6]) and not large then break end
+    local large = tonumber(redis.call('HGET', KEYS[1], KEYS[4])) > tonumber(ARGV[10])
+    if length == 1 or length <= tonumber(ARGV[9]) and not large then break end
     local entry, fields = unpack(redis.call('XRANGE', KEYS[4], '-', '+', 'COUNT', 1)[1])
     redis.call('XDEL', KEYS[4], entry)
     redis.call('HINCRBY', KEYS[1], KEYS[4], 0 - fields[#fields])
@@ -107,11 +104,18 @@ if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then return 0 end
 redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
 return 1
 """
-# ARGV: key, commands with K for the key. Returns the first that this user may not run.
+# KEYS: setting. ARGV: its value, if it has none.
+SET_DEFAULT = f"{_START}return redis.call('SET', KEYS[1], ARGV[1], 'NX', 'GET') or ARGV[1]"
+# KEYS: any of the bus's, which on a cluster finds the node.
+EVICTS = f"""{_START}
+local info = redis.call('INFO', 'memory')
+return info:find('\\nmaxmemory:[1-9]') and not info:find('maxmemory_policy:noeviction')
+"""
+# KEYS: any of the bus's. ARGV: commands with K for that key. Returns the first that is forbidden.
 FORBIDDEN = f"""{_START}
-for i = 2, #ARGV do
+for i = 1, #ARGV do
     local words = {{}}
-    for word in ARGV[i]:gmatch('%S+') do table.insert(words, word == 'K' and ARGV[1] or word) end
+    for word in ARGV[i]:gmatch('%S+') do table.insert(words, word == 'K' and KEYS[1] or word) end
     if not redis.acl_check_cmd(unpack(words)) then return words[1] end
 end
 """

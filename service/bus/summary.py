@@ -16,7 +16,7 @@ REMEMBERED_FLOWS = 100_000
 
 
 @dataclass
-class Tally:
+class ResultSummary:
     model: str
     calibrated: bool
     anomalous: int = 0  # flows with an anomalous final result, in any window
@@ -43,3 +43,6 @@ class Tally:
             "anomalous": self.anomalous if self.calibrated else None,
             "model": self.model,
         }
+
+
+Tally = ResultSummary  # old

@@ -23,7 +23,7 @@ _ADD, _ADD_X, _MULTIPLY, _SHIFT_RIGHT = 0x04, 0x0C, 0x24, 0x74
 _JUMP_IF_EQUAL, _RETURN, _RETURN_A = 0x15, 0x06, 0x16
 # Linux reads these offsets as the packet's EtherType, its network header and its link header.
 _PROTOCOL, _NETWORK, _LINK = -0x1000, -0x100000, -0x200000
-_MOST_TAGS = 3
+_MAX_TAGS = 3
 _GOLDEN = 0x9E3779B1
 
 
@@ -70,7 +70,7 @@ def pair_hash(ethernet: bool) -> bytes:
     kind, start = (_LINK + 12, _LINK + 14) if ethernet else (_PROTOCOL, _NETWORK)
     steps = [_step(_SET_X, start), _step(_LOAD_HALF, kind)]
     past_tag = [_step(_X_TO_A), _step(_ADD, 4), _step(_A_TO_X), _step(_LOAD_HALF_AT_X, -2)]
-    for _ in range(_MOST_TAGS):
+    for _ in range(_MAX_TAGS):
         steps += [_step(_JUMP_IF_EQUAL, 0x88A8, true=1)]
         steps += [_step(_JUMP_IF_EQUAL, 0x8100, false=len(past_tag)), *past_tag]
     for ethertype, addresses in ((0x0800, range(12, 20, 4)), (0x86DD, range(8, 40, 4))):

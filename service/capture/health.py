@@ -1,4 +1,4 @@
-"""Noticing a tap that is set up wrongly."""
+"""What a tap's heads show: which flows are only attempts, and whether it is set up wrongly."""
 
 from __future__ import annotations
 
@@ -8,17 +8,57 @@ from collections import deque
 import numpy as np
 from numpy.typing import NDArray
 
-from oddflow.service.capture.triage import ONE_WAY, TWO_WAY
 from oddflow.service.metrics import Metrics
 from oddflow.service.runtime import log
-from oddflow.traffic.jit import Records
+from oddflow.traffic.heads import Heads
+from oddflow.traffic.jit import Bytes, Record, Records, inline, kernel, u8
+from oddflow.traffic.protocols import ACK, RST, SYN, TCP
 
 ONE_DIRECTION, TRUNCATED = WARNINGS = ("one_direction", "truncated")
 # Of the latest connections, the share seen one way that raises the warning, and that ends it.
-FEWEST_CONNECTIONS, MOST_CONNECTIONS = 20, 200
+MIN_CONNECTIONS, MAX_CONNECTIONS = 20, 200
 RAISING_SHARE, ENDING_SHARE = 0.5, 0.25
-FEWEST_CUT = 10
+MIN_CUT = 10
 CUTS_SECONDS = 60.0
+# TWO_WAY and ONE_WAY are TCP connections that were seen from their handshake to their first data.
+# Data proves that the handshake was completed, which no scan or flood does for a silent peer.
+ATTEMPT, ESTABLISHED, TWO_WAY, ONE_WAY = range(4)
+_FLAGS_AT = 13
+
+
+@inline
+def _classify(flow: Record, packets: Records, data: Bytes, at: int) -> int:
+    if flow.window or flow.proto != TCP:
+        return ESTABLISHED if flow.answered else ATTEMPT
+    sides, opened, acknowledged, has_data = 0, False, False, False
+    for number in range(flow.packets):
+        packet = packets[number]
+        flags = u8(data[at : at + packet.stored], packet.transport_at + _FLAGS_AT)
+        at += packet.stored
+        sides |= 1 << packet.from_server
+        opened |= number == 0 and flags & SYN != 0
+        if flags & (SYN | RST | ACK) == ACK:
+            acknowledged |= not packet.from_server
+            has_data |= packet.payload > 0
+    if opened and has_data:
+        return TWO_WAY if sides == 3 else ONE_WAY
+    # A flood of SYNs to an open port is answered too, but its senders never acknowledge that.
+    return ESTABLISHED if flow.answered and acknowledged else ATTEMPT
+
+
+@kernel
+def _classify_all(flows: Records, packets: Records, data: Bytes, out: Bytes) -> None:
+    at = 0
+    for row in range(len(flows)):
+        out[row] = _classify(flows[row], packets[row], data, at)
+        for number in range(flows[row].packets):
+            at += packets[row, number].stored
+
+
+def classify(heads: Heads) -> NDArray[np.uint8]:
+    out = np.empty(len(heads), np.uint8)
+    _classify_all(heads.flows, heads.packets, heads.data, out)
+    return out
 
 
 class Health:
@@ -28,13 +68,13 @@ class Health:
         self._gauge = metrics.gauge("tap_warning", "1 while the tap is set up wrongly.", "kind")
         for kind in WARNINGS:
             self._gauge.labels(kind).set(0)
-        self._one_way: deque[bool] = deque(maxlen=MOST_CONNECTIONS)
+        self._one_way: deque[bool] = deque(maxlen=MAX_CONNECTIONS)
         self._cuts_end = time.monotonic() + CUTS_SECONDS
 
-    def see_flows(self, natures: NDArray[np.uint8]) -> None:
-        latest = natures[natures >= TWO_WAY][-MOST_CONNECTIONS:]
+    def see_flows(self, classes: NDArray[np.uint8]) -> None:
+        latest = classes[classes >= TWO_WAY][-MAX_CONNECTIONS:]
         self._one_way.extend((latest == ONE_WAY).tolist())
-        if not len(latest) or len(self._one_way) < FEWEST_CONNECTIONS:
+        if not len(latest) or len(self._one_way) < MIN_CONNECTIONS:
             return
         share = sum(self._one_way) / len(self._one_way)
         if share > RAISING_SHARE:
@@ -49,7 +89,7 @@ class Health:
         cut, longest = cuts[0].tolist()
         if longest >= needed_bytes:
             self._end(TRUNCATED)
-        elif cut >= FEWEST_CUT:
+        elif cut >= MIN_CUT:
             self._warn(
                 TRUNCATED,
                 f"packets are cut to {longest} bytes from the IP header on, and the model reads "

@@ -13,44 +13,41 @@ from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.capture.device import Device
 from oddflow.service.capture.ring import BLOCK_SECONDS, BLOCKS_AT_ONCE, Ring
 from oddflow.service.capture.source import STEP_SECONDS, Source
-from oddflow.service.runtime import Trouble, log
+from oddflow.service.runtime import ErrorLog, log
 from oddflow.traffic.containers import NS_PER_SECOND
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.stream import FlowStream
 
 CHECK_SECONDS = 0.25
-# For link headers, tags and tunnels before the IP header that the models read from.
+# For link headers, tags and tunnels before the innermost IP header.
 WRAPPING_BYTES = 448
+# Kept of each frame. Names are read from whole hellos, which an offload may join into one frame.
+FRAME_BYTES = 4096 + WRAPPING_BYTES
 # The kernel has handed over every packet that is this old.
 HANDED_OVER_SECONDS = 2.5 * BLOCK_SECONDS
-_SHARING = "fanout"  # names both the setting and the post that guards it
+_TOKEN_SETTING = "fanout"
 
 
 class Interface(Source):
-    def __init__(self, name: str, filter_text: str | None, snap_bytes: int) -> None:
+    def __init__(self, name: str, filter_text: str | None) -> None:
         super().__init__()
         self.name = name
         self._filter = filter_text
-        self._frame_bytes = snap_bytes + WRAPPING_BYTES
         self._ring: Ring | None = None
-        self._own_token = secrets.token_hex()
         self._token: bytes | None = None  # common to the taps on a bus; empty if there can be none
         self._ring_token: bytes | None = None
         self._missed = 0
         self._check_due = 0.0
-        self._trouble = Trouble(f"capturing on {name}")
+        self._errors = ErrorLog(f"capturing on {name}")
         self._told_of_offload = False
 
     def meet(self, bus: Bus) -> None:
         """The token comes from the bus, because one Redis has many addresses, and the reverse."""
         if isinstance(bus, MemoryBus):
             self._token = b""
-        elif token := bus.setting(_SHARING):
-            self._token = token
-        elif bus.claim(_SHARING, self._own_token):  # Redis is new, or has lost its data
-            token = self._token or self._own_token.encode()
-            bus.set_setting(_SHARING, token)
-            self._token = token
+        else:
+            ours = self._token or secrets.token_hex().encode()
+            self._token = bus.set_default(_TOKEN_SETTING, ours)
 
     def open(self) -> None:
         token = self._token
@@ -59,9 +56,9 @@ class Interface(Source):
         try:
             device = Device.find(self.name)
             group = zlib.crc32(token + f"{device.index} {self._filter}".encode()) if token else None
-            self._ring = Ring(device, device.program(self._filter, self._frame_bytes), group)
+            self._ring = Ring(device, device.program(self._filter, FRAME_BYTES), group)
         except (OSError, OddflowError) as error:
-            self._trouble.report(error)
+            self._errors.report(error)
             return
         self._ring_token, self._missed = token, device.missed()
         self._note(device)
@@ -109,10 +106,10 @@ class Interface(Source):
 
     def _note(self, device: Device) -> None:
         if not device.up:
-            self._trouble.report(OSError("the interface is down"))
+            self._errors.report(OSError("the interface is down"))
         elif not self.up:
             log.info("capturing on %s", self.name)
-            self._trouble = Trouble(f"capturing on {self.name}")
+            self._errors = ErrorLog(f"capturing on {self.name}")
         self.up = device.up
 
     def _close(self, stream: FlowStream) -> Iterator[Heads]:

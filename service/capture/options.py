@@ -1,5 +1,6 @@
 """The options of a tap. The command line shows these, so this imports nothing heavy."""
 
+import socket
 import stat
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ import typer
 
 from oddflow.chunks import STDIN, display_name
 from oddflow.settings import SettingsError
+
+MAX_SENSOR_NAME = 255
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,17 @@ class TapOptions:
             metavar="N", min=1, help="A tap's memory for flows that wait for a worker, in MiB."
         ),
     ] = 256
+    sensor_name: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Names this sensor in its flow records and incidents.  [default: the host name]",
+        ),
+    ] = None
+
+    @property
+    def sensor(self) -> str:
+        return (self.sensor_name or "").strip() or socket.gethostname()
 
 
 def check_tap(options: TapOptions, paths: Sequence[Path], only_pipes: bool) -> None:
@@ -58,6 +72,8 @@ def check_tap(options: TapOptions, paths: Sequence[Path], only_pipes: bool) -> N
         raise SettingsError(f"{' and '.join(named)} exclude each other: a process reads one")
     if options.interface == "":
         raise SettingsError("--interface needs a name")
+    if not options.sensor.isprintable() or len(options.sensor) > MAX_SENSOR_NAME:
+        raise SettingsError(f"--sensor-name takes up to {MAX_SENSOR_NAME} printable characters")
     if not named and (options.live or not only_pipes):
         raise SettingsError("say what to read: --interface IF, --follow DIR, - or a capture")
     if options.filter and not options.interface:

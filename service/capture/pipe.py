@@ -14,8 +14,7 @@ from pathlib import Path
 from oddflow.captures import READ_BYTES
 from oddflow.chunks import STDIN, display_name, peek, read_chunks
 from oddflow.errors import CaptureError, LimitError
-from oddflow.service.capture.source import Source
-from oddflow.service.capture.warming import warm_up
+from oddflow.service.capture.source import Source, warm_up
 from oddflow.service.runtime import log
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions

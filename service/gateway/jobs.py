@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import orjson
 
-from oddflow.errors import OddflowError
+from oddflow.errors import CaptureError, LimitError, OddflowError
 from oddflow.output import result_lines
-from oddflow.rows import take_results
-from oddflow.service.bus import Bus, Message, Queue, messages
-from oddflow.service.bus.findings import Findings, Origin
-from oddflow.service.bus.producer import Pipeline
-from oddflow.service.bus.summary import Tally
-from oddflow.service.bus.workers import Fleet
-from oddflow.service.gateway.spool import Spool
+from oddflow.prefetch import Prefetch
+from oddflow.service.bus import Bus, Queue
+from oddflow.service.bus.messages import SNAP_BYTES, Origin
+from oddflow.service.bus.pending import take_records
+from oddflow.service.bus.producer import POLL_SECONDS, Producer, Segment, segments
+from oddflow.service.bus.summary import ResultSummary
+from oddflow.service.bus.workers import Fleet as Workers
+from oddflow.service.gateway.spool import ObjectSpool, Spool
 from oddflow.service.gateway.uploads import Chunk
 from oddflow.service.metrics import Metrics, TrafficMeter
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
-from oddflow.traffic.stream import FlowStream
+from oddflow.traffic.stream import MAX_NOTES, FlowStream
 
 
 class BatchError(OddflowError):
@@ -39,29 +40,55 @@ class Backend:
 
 
 class Capture:
-    """The flow table and the totals that one or more uploads share."""
+    """The flow table and the totals that one or more uploads share.
 
-    def __init__(self, backend: Backend, options: TrafficOptions, fleet: Fleet) -> None:
+    With `alerts`, what its client does not see goes to the monitor, so it makes flow records too.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        options: TrafficOptions,
+        fleet: object = None,
+        *,
+        alerts: bool = False,
+    ) -> None:
+        worker = Workers.on(backend.bus).newest
         self.backend = backend
-        self.snap_bytes = options.snap_bytes
-        self.tally = Tally(fleet.newest.model, fleet.newest.card["calibrated"])
+        self.alerts = alerts
+        self.results = ResultSummary(worker.model, worker.card["calibrated"])
+        options = replace(options, snap_bytes=SNAP_BYTES)
         self._flows: FlowStream | None = FlowStream(options)
         self._summary = self._flows.summary()
         self._meter = TrafficMeter(backend.metrics)
+        self._file_bytes = 0  # of the file that is being read
+        self._damage = ""  # why the rest of that file is skipped
+        self._notes: list[str] = []
 
-    def read(self, chunk: Chunk) -> Iterator[Heads]:
+    @property
+    def memory_bytes(self) -> int:
         flows = self._flows
-        if flows is None:
-            return
+        return getattr(flows, "memory_bytes", 0) if flows else 0
+
+    def read(self, chunk: Chunk) -> Iterator[Segment]:
+        if flows := self._flows:
+            records = (lambda: take_records(flows)) if self.alerts else None
+            yield from segments(self._heads(flows, chunk), records, ends=False)
+
+    def summary(self) -> dict[str, Any]:
+        notes = (*self._notes, *self._summary.notes)
+        return self.results.summary(replace(self._summary, notes=notes))
+
+    def _heads(self, flows: FlowStream, chunk: Chunk) -> Iterator[Heads]:
         try:
             for number, file in enumerate(chunk.files):
                 if number:
-                    flows.end_file(f"part {number}")
+                    self._end_file(flows, f"part {number}", chunk)
                 for data in file.chunks():
-                    yield from flows.feed(data)
+                    yield from self._feed(flows, data, chunk)
                     yield Heads.empty()  # a job that was given up ends here, even with no flows
-            if chunk.ends_file is not None:
-                flows.end_file(chunk.ends_file)
+            if chunk.ends_file is not None or (chunk.final and self._damage):
+                self._end_file(flows, chunk.ends_file or "", chunk)
             if chunk.final:
                 yield from flows.finish()
                 self._flows = None  # frees the table, while a stream keeps its last reply
@@ -69,27 +96,50 @@ class Capture:
             self._summary = flows.summary()
             self._meter.update(self._summary)
 
-    def summary(self) -> dict[str, Any]:
-        return self.tally.summary(self._summary)
+    def _feed(self, flows: FlowStream, data: bytes, chunk: Chunk) -> Iterator[Heads]:
+        self._file_bytes += len(data)
+        try:
+            if not self._damage:
+                yield from flows.feed(data)
+        except (CaptureError, LimitError) as error:
+            if not chunk.skip_damaged:
+                raise
+            self._damage = str(error)
+
+    def _end_file(self, flows: FlowStream, name: str, chunk: Chunk) -> None:
+        try:
+            flows.end_file(name)
+        except (CaptureError, LimitError) as error:
+            if not chunk.skip_damaged:
+                raise
+            self._damage = str(error)
+        name = name or "the capture"
+        if self._damage:
+            self._notes.append(f"{name}: {self._damage}; the rest of it was not read")
+        elif chunk.skip_damaged and not self._file_bytes:
+            self._notes.append(f"{name} is empty")
+        del self._notes[MAX_NOTES:]
+        self._file_bytes, self._damage = 0, ""
 
 
 class Job:
     """One thread at a time. After an outage, `run` may be called again and loses nothing."""
 
-    def __init__(self, capture: Capture, chunk: Chunk, keeps_odd: bool = False) -> None:
+    def __init__(self, capture: Capture, chunk: Chunk) -> None:
         self._capture = capture
         self._lines = Spool()
-        self._odd: list[messages.Reply] = []  # of a stream, whose reply may never be read
-        self._keeps_odd = keeps_odd
+        self._segments = ObjectSpool[Segment]()  # in case the reply is never read
         self._summary = b""
         self._closed = False
+        self._running = threading.Lock()
+        self._feed = Prefetch(self._keeping(capture.read(chunk)))
         backend = capture.backend
-        self._pipeline = Pipeline(
+        self._producer = Producer(
             backend.bus,
             backend.metrics,
-            capture.read(chunk),
-            lane=Queue.UPLOAD,
-            snap_bytes=capture.snap_bytes,
+            self._feed,
+            Queue.UPLOAD,
+            Origin.UPLOAD,
             patience=backend.patience,
             false_alarm_rate=chunk.rate,
         )
@@ -103,15 +153,16 @@ class Job:
         return self._lines.size
 
     def run(self, stopped: Callable[[], bool]) -> None:
-        capture = self._capture
-        for reply in self._pipeline.replies(lambda: self._closed or stopped()):
-            if reply.header.error:
-                raise BatchError(reply.header.error)
-            self._lines.append(result_lines(reply.results))
-            capture.tally.add(reply.results, reply.header.model)
-            if self._keeps_odd and len(odd := np.flatnonzero(reply.results.anomalous == 1)):
-                self._odd.append(messages.Reply(reply.header, take_results(reply.results, odd)))
-        if self._pipeline.finished and not self.done and not self._closed:
+        capture, producer = self._capture, self._producer
+        with self._running:
+            for reply in producer.replies(
+                lambda: self._closed or producer.failures > 0 or stopped()
+            ):
+                self._lines.append(result_lines(reply.results))
+                capture.results.add(reply.results, reply.model)
+        if producer.failures:
+            raise BatchError(f"a batch could not be scored: {producer.last_failure}")
+        if producer.finished and not self.done and not self._closed:
             self._summary = orjson.dumps(capture.summary())
 
     def as_json(self) -> Iterator[bytes]:
@@ -127,18 +178,22 @@ class Job:
         yield from self._lines.chunks()
         yield b'{"summary":%b}\n' % self._summary
 
-    def flush_to_alerts(self) -> None:
-        """Nobody will read this job's reply. Safe to call again after an error."""
-        self._pipeline.hand_over()
-        while self._odd:
-            header, results = self._odd[0].header, self._odd[0].results
-            odd = Findings.without_packets(header.ticket, header.model, Origin.UPLOAD, results)
-            message = Message(header.ticket, "", messages.encode_findings(odd))
-            self._capture.backend.bus.put(Queue.FINDINGS, message)
-            del self._odd[0]
-        self._lines = Spool()
+    def abandon(self) -> ObjectSpool[Segment]:
+        """Nobody will read the reply. Returns all that the chunk holds, for the monitor."""
+        while not self._feed.ended:
+            self._feed.poll(POLL_SECONDS)
+        self.close()
+        return self._segments
 
     def close(self) -> None:
         """Give up. Any thread may call this."""
         self._closed = True
-        self._pipeline.close()
+        with self._running:
+            self._feed.close()
+            self._producer.abandon()
+
+    def _keeping(self, read: Iterator[Segment]) -> Iterator[Segment]:
+        for segment in read:
+            if self._capture.alerts:
+                self._segments.append(segment)
+            yield Segment(segment.heads)

@@ -18,7 +18,7 @@ from oddflow.service.gateway.spool import Spool
 from oddflow.service.http import RequestError
 
 SILENCE_SECONDS = 60.0
-MOST_FILES = 256
+MAX_FILES = 256
 # What nginx logs for a client that left before its reply.
 CLIENT_LEFT = 499
 
@@ -35,6 +35,7 @@ class Chunk:
     ends_file: str | None = None
     rate: float | None = None
     alerts: bool = False  # odd flows that the client never gets become alerts
+    skip_damaged: bool = False  # damage costs only the rest of its file
 
     def fingerprint(self) -> tuple[int, int, bool]:
         checksum = 0
@@ -53,7 +54,7 @@ async def read_upload(request: Request, limit: int) -> list[Spool]:
             spool.append(chunk)
         return [spool]
     try:
-        form = await MultiPartParser(request.headers, body, max_files=MOST_FILES).parse()
+        form = await MultiPartParser(request.headers, body, max_files=MAX_FILES).parse()
     except MultiPartException as error:
         raise RequestError(400, f"the multipart body cannot be read: {error.message}") from None
     files = [Spool(part.file) for _, part in form.multi_items() if isinstance(part, UploadFile)]

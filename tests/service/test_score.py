@@ -153,7 +153,7 @@ def test_a_batch_that_cannot_be_scored_fails_the_request(tmp_path):
     bus = MemoryBus()
     with worker_on(bus, PortModel(fails_on=1099)), gateway_on(bus, tmp_path) as front:
         reply = front.http.post("/score", content=CAPTURE)
-    assert reply.status_code == 500 and "set aside" in reply.json()["detail"]
+    assert reply.status_code == 500 and "could not be scored" in reply.json()["detail"]
 
 
 @pytest.mark.parametrize("model", [PortModel(calibrated=False)])
