@@ -1,23 +1,22 @@
 """A clock that only runs forward, made from packet times that do not.
 
-Captures are joined end to end, interfaces disagree, and a single time can be wild. Times that lie
-within the idle time of each other form a *lane*. The clock runs as far as the furthest lane has
-run, so a change of lane takes no time and ends no flow.
+The clock is the latest packet time, until that steps far back, as where captures are joined end
+to end or two interfaces disagree. Such times form a *lane* that the clock runs ahead of by a fixed
+amount. So a change of lane takes no time and ends no flow.
 """
 
 from oddflow.traffic.jit import Record, Records, inline, kernel
 
-LANES = 8
 NO_TIME = -1  # not 0, at which made-up captures often start
+MAX_STEP_NS = 60 * 10**9  # a shorter step back is disorder, and the clock waits it out
+LANES = 8
 
 CLOCK_FIELDS = [
     ("now", "i8"),
-    ("last_ns", "i8"),  # the last packet's time, and its interface
-    ("interface", "i8"),
+    ("last_ns", "i8"),  # the last packet's time
     ("lane", "i8"),
     ("lanes_made", "i8"),
-    ("lane_ns", "i8", LANES),  # the latest packet time in each lane
-    ("lane_now", "i8", LANES),  # and the clock's reading for it
+    ("ahead", "i8", LANES),  # of each lane's packet times; always 0 for the first
     ("told_ns", "i8"),  # the last time given without a packet
     ("told_now", "i8"),  # and the clock's reading for it
     ("stalled", "i8"),  # time that is known to have passed while the clock stood still
@@ -25,39 +24,37 @@ CLOCK_FIELDS = [
 
 
 @inline
-def tick(clock: Record, time_ns: int, interface: int, idle_ns: int) -> bool:
-    """Returns whether the link seems to have been silent for longer than the idle time."""
-    lane, silent = clock.lane, False
-    if abs(time_ns - clock.lane_ns[lane]) > idle_ns:
-        lane = 0
-        while lane < LANES and abs(time_ns - clock.lane_ns[lane]) > idle_ns:
-            lane += 1
-        if lane == LANES:
-            silent = NO_TIME < clock.last_ns < time_ns and interface == clock.interface
-            clock.lanes_made += 1
-            lane = clock.lanes_made % LANES
-            clock.lane_ns[lane], clock.lane_now[lane] = time_ns, clock.now
-        clock.lane = lane
-        clock.lane_now[lane] = max(clock.lane_now[lane], clock.now - idle_ns)
-    if time_ns > clock.lane_ns[lane]:
-        clock.lane_now[lane] += time_ns - clock.lane_ns[lane]
-        clock.lane_ns[lane] = time_ns
-        clock.now = max(clock.now, clock.lane_now[lane])
-    clock.last_ns, clock.interface = time_ns, interface
-    return silent
+def _lane_for(clock: Record, time_ns: int) -> int:
+    if time_ns >= clock.now - MAX_STEP_NS:
+        return 0
+    for lane in range(1, LANES):
+        if abs(time_ns + clock.ahead[lane] - clock.now) <= MAX_STEP_NS:
+            return lane
+    if time_ns + clock.ahead[clock.lane] > clock.now:  # the link was silent
+        return int(clock.lane)
+    lane = 1 + clock.lanes_made % (LANES - 1)
+    clock.ahead[lane] = clock.now - time_ns
+    clock.lanes_made += 1
+    return int(lane)
+
+
+@inline
+def tick(clock: Record, time_ns: int) -> None:
+    if abs(time_ns + clock.ahead[clock.lane] - clock.now) > MAX_STEP_NS:
+        clock.lane = _lane_for(clock, time_ns)
+    clock.now = max(clock.now, time_ns + clock.ahead[clock.lane])
 
 
 @kernel
-def pass_time(states: Records, time_ns: int, idle_ns: int) -> bool:
+def pass_time(states: Records, time_ns: int) -> None:
     """Like `tick`, with no packet.
 
     After a small step back, the clock stands until the time is made up. That may delay an idle
-    time-out, as it would in a file, but must not delay a first score: so it is counted apart.
+    time-out, as it would in a file, but must not delay a score: so it is counted apart.
     """
     clock = states[0]
-    last_ns, lane = clock.last_ns, clock.lane
-    silent = tick(clock, time_ns, clock.interface, idle_ns)
+    lane = clock.lane
+    tick(clock, time_ns)
     if clock.now == clock.told_now and clock.lane == lane and clock.told_ns != NO_TIME:
-        clock.stalled += min(max(time_ns - clock.told_ns, 0), idle_ns)
-    clock.last_ns, clock.told_ns, clock.told_now = last_ns, time_ns, clock.now
-    return silent
+        clock.stalled += min(max(time_ns - clock.told_ns, 0), MAX_STEP_NS)
+    clock.told_ns, clock.told_now = time_ns, clock.now

@@ -1,9 +1,11 @@
 """Who opened a flow, when it is over, and when its tuple starts another."""
 
 from oddflow.traffic.clock import NO_TIME
+from oddflow.traffic.exchanges import LOOKUP, REPLY
 from oddflow.traffic.jit import Record, inline
 from oddflow.traffic.protocols import (
     ACK,
+    EPHEMERAL,
     FIN,
     ICMP,
     ICMP_IS_REQUEST,
@@ -29,35 +31,45 @@ def protocol(keyed: Record) -> int:
 
 
 @inline
+def ip_version(keyed: Record) -> int:
+    return int(keyed.rest >> 40 & 7)
+
+
+@inline
 def port(keyed: Record, side: int) -> int:
     return int(keyed.rest >> (0 if side else 16) & 0xFFFF)
 
 
 @inline
-def guess_client(packet: Record) -> int:
-    """The client's side, judged by a flow's first packet without its flags."""
-    sender, proto = int(packet.side), protocol(packet)
-    source, dest = PORT_RANK[port(packet, sender)], PORT_RANK[port(packet, 1 - sender)]
-    if proto in (TCP, SCTP):  # caught in mid-stream, either side is as likely to send first
-        replying = source < dest
-    else:  # the first datagram is nearly always the request
-        replying = proto == UDP and source == KNOWN_SERVICE and dest > PRIVILEGED
-    return 1 - sender if replying and not packet.to_group else sender
+def _looks_like_server(keyed: Record, side: int) -> bool:
+    """By the ports alone, which a scanner may choose so as to pass for a server."""
+    own, other = PORT_RANK[port(keyed, side)], PORT_RANK[port(keyed, 1 - side)]
+    if protocol(keyed) in (TCP, SCTP):
+        return bool(own < other)
+    return bool(protocol(keyed) == UDP and own == KNOWN_SERVICE and other > PRIVILEGED)
 
 
 @inline
-def starts_anew(flow: Record, packet: Record, idle_ns: int) -> bool:
-    if flow.last_ns != NO_TIME and abs(packet.time_ns - flow.last_ns) > idle_ns:
-        return True
-    if packet.flags & (SYN | RST) != SYN:
-        return False
-    ending = flow.reset or flow.fins
-    if packet.flags & ACK:  # only the answer to a new SYN was seen
-        return bool(ending and (packet.sequence - flow.sequence) & 0xFFFFFFFF > MAX_SYN_DATA)
-    if packet.sequence == flow.sequence:  # sent again, unless a whole connection came between
-        return bool(flow.closed or (flow.fins and flow.confirmed))
-    simultaneous = flow.handshake and packet.side != flow.client and not flow.confirmed
-    return bool(ending or not simultaneous)
+def begin(flow: Record, packet: Record) -> None:
+    """At a flow's first packet. Its sender is the client, unless the packet is plainly a reply."""
+    sender, proto, flags = int(packet.side), protocol(packet), packet.flags
+    flow.sides = flow.fins = 0
+    flow.handshake = flow.answered = flow.reset = flow.confirmed = flow.closed = False
+    flow.sequence, flow.lookup = packet.sequence, proto == UDP and flags & LOOKUP != 0
+    replying = False
+    if proto == UDP:
+        flow.midstream = replying = flags & REPLY != 0 and not packet.to_group
+    elif proto in (TCP, SCTP):
+        flow.midstream = flags & (ACK | RST) != 0 or (proto == SCTP and not flags & SYN)
+        # A scan has no data, and seldom goes to the ports that clients use.
+        probe = packet.length == packet.payload_at and not flags & RST
+        probe &= PORT_RANK[port(packet, 1 - sender)] < EPHEMERAL
+        replying = flow.midstream != 0 and not probe and _looks_like_server(packet, sender)
+    else:
+        flow.midstream = False
+    if flags & SYN:
+        replying = flags & ACK != 0
+    flow.client = 1 - sender if replying else sender
 
 
 @inline
@@ -66,22 +78,82 @@ def is_answered(flow: Record) -> bool:
 
 
 @inline
+def is_over(flow: Record) -> bool:
+    """Closed, reset, refused, or a lookup with all its answers. Only late packets should follow."""
+    if flow.lookup:
+        return bool(flow.sent[1 - flow.client] >= flow.sent[flow.client])
+    return bool(flow.reset or flow.fins & BOTH_SIDES == BOTH_SIDES)
+
+
+@inline
+def is_established(flow: Record) -> bool:
+    """A connection that its ends keep through a silence, and whose close would be seen."""
+    half_seen = flow.fins and flow.sides & BOTH_SIDES != BOTH_SIDES
+    return bool(
+        protocol(flow) in (TCP, SCTP) and flow.confirmed and not (half_seen or is_over(flow))
+    )
+
+
+@inline
+def is_keep_alive(flow: Record, packet: Record) -> bool:
+    """TCP sends its last byte again. Over UDP, programs send one byte or none."""
+    size = packet.length - packet.payload_at
+    if size > 1:
+        return False
+    if protocol(flow) == TCP:
+        return bool(size and (packet.sequence + 2) & 0xFFFFFFFF == flow.next_byte[packet.side])
+    return protocol(flow) == UDP and not packet.later
+
+
+@inline
+def starts_anew(flow: Record, packet: Record, idle_ns: int) -> bool:
+    apart_ns = 0 if flow.last_ns == NO_TIME else abs(packet.time_ns - flow.last_ns)
+    if apart_ns > idle_ns and not is_established(flow):
+        return True
+    if packet.flags & (SYN | RST) != SYN:
+        return False
+    ending = flow.reset or flow.fins or apart_ns > idle_ns
+    if packet.flags & ACK:  # only the answer to a new SYN was seen
+        return bool(ending and (packet.sequence - flow.sequence) & 0xFFFFFFFF > MAX_SYN_DATA)
+    if packet.sequence == flow.sequence:  # sent again, unless a whole connection came between
+        return bool(flow.closed or (ending and flow.confirmed))
+    simultaneous = flow.handshake and packet.side != flow.client and not flow.confirmed
+    return bool(ending or not simultaneous)
+
+
+@inline
+def _correct_client(flow: Record, packet: Record) -> None:
+    side, flags, proto = packet.side, packet.flags, protocol(flow)
+    if flags & SYN and not flow.handshake:
+        flow.client = 1 - side if flags & ACK else side
+    elif proto in (ICMP, ICMPV6):
+        if ICMP_IS_REQUEST[int(proto == ICMPV6), port(flow, side)]:
+            flow.client = side
+    elif side != flow.client and not (flow.handshake or flow.lookup or flags & RST):
+        # Both sides talk, so the first packet was no probe, and the ports can be believed.
+        swapped = _looks_like_server(flow, flow.client)
+        flow.client ^= swapped
+        flow.midstream |= swapped
+
+
+@inline
 def follow(flow: Record, packet: Record) -> None:
     """Brings the flow's state up to date with a packet."""
-    side, flags, proto = packet.side, packet.flags, protocol(flow)
+    side, flags = packet.side, packet.flags
+    if flow.first_cell and not flow.window:  # the ends never change once a head has named them
+        _correct_client(flow, packet)
     if flags & SYN:
         if not flow.handshake:
-            flow.client = 1 - side if flags & ACK else side
             flow.handshake, flow.sequence = True, packet.sequence
         flow.answered |= flags & ACK != 0
+        flow.midstream &= flags & ACK != 0
+        flow.reset &= flow.closed  # a refused client tries again
     elif flags & RST:
         flow.reset = True
         # A refused client may send its SYN again, and the connection that follows needs the head.
         flow.closed |= flow.confirmed or not flow.handshake
     elif flow.sides and (flow.answered or side == flow.client or not flow.handshake):
         flow.confirmed = True
-    if proto in (ICMP, ICMPV6) and ICMP_IS_REQUEST[int(proto == ICMPV6), port(flow, side)]:
-        flow.client = side
     # The last ACK belongs to the head, so two FINs alone do not close a flow.
     if flow.fins >> SECOND_PAIR + side & 1 and not flags & FIN:
         flow.closed = True
@@ -89,6 +161,9 @@ def follow(flow: Record, packet: Record) -> None:
         flow.fins |= 1 << side
         if flow.fins == BOTH_SIDES:
             flow.fins |= 1 << SECOND_PAIR + 1 - side
+    size = packet.length - packet.payload_at
+    if (size or flags & (SYN | ACK) == SYN) and not is_keep_alive(flow, packet):
+        flow.next_byte[side] = packet.sequence + 1 + size
     flow.sides |= (1 if flags & RST else 1 | 1 << SECOND_PAIR) << side
     flow.segment[side] = packet.segment
     flow.last_ns = packet.time_ns

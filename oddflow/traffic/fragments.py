@@ -84,10 +84,15 @@ def can_release(state: Record, pieces: Pieces) -> bool:
 
 
 @inline
-def release(state: Record, pieces: Pieces) -> Record:
+def next_released(state: Record, pieces: Pieces) -> Record:
     """A copy of the next fragment that came before its first one; `pieces.data` has its bytes."""
+    piece = pieces.ring[state.releasing % RING]
+    _adopt(piece.packet, pieces.ring[state.released_by % RING].packet)
+    return piece.packet
+
+
+@inline
+def release(state: Record, pieces: Pieces) -> None:
     piece = pieces.ring[state.releasing % RING]
     piece.waiting, state.releasing = False, piece.sibling
     state.pieces_waiting -= 1
-    _adopt(piece.packet, pieces.ring[state.released_by % RING].packet)
-    return piece.packet

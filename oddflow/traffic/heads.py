@@ -11,10 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oddflow.compiling import cached
+from oddflow.traffic.jit import copy
 
 HEAD_PACKETS = 8
-# A head's stage. Each flow and window has one final head, which is the same on every path. On a
-# tap a provisional one may come first, and then the final one is called revised.
 FINAL, PROVISIONAL, REVISED = range(3)
 
 FLOW = np.dtype(
@@ -32,7 +31,12 @@ FLOW = np.dtype(
         ("stage", "u1"),
         ("vlan", "<u2", 2),  # the first packet's two outermost tags; 0 where it has none
         ("answered", "u1"),  # the server has sent a packet other than a reset (SCTP: an abort)
+        ("midstream", "u1"),  # its opening was not seen, so its ends may be swapped
         ("tunnel_id", "<u4"),  # its innermost VNI, GRE key, TEID or session; 0 where it has none
+        ("app_proto", "u1"),  # an index into names.protocols.APP_PROTOS; 0 where it is unknown
+        ("own_name", "u1"),  # the name was read from this flow, and not from an earlier lookup
+        ("name", "S253"),  # printable ASCII; empty where it has none
+        ("ja4", "S36"),
     ],
     align=True,
 )
@@ -49,6 +53,17 @@ PACKET = np.dtype(
     ],
     align=True,
 )
+
+
+def copied(records: NDArray[np.void]) -> NDArray[np.void]:
+    """NumPy copies records field by field, which is many times slower than as bytes."""
+    return joined([records])
+
+
+def joined(parts: Sequence[NDArray[np.void]]) -> NDArray[np.void]:
+    """One or more arrays of records of one type, as one."""
+    raw = np.concatenate([part.view(f"V{part.itemsize}") for part in parts])
+    return raw.view(parts[0].dtype)
 
 
 def first_seen(flows: NDArray[np.void]) -> NDArray[np.bool_]:
@@ -93,7 +108,7 @@ class Heads:
     def take(self, rows: NDArray[np.integer[Any]]) -> Heads:
         """The flows at these indices, in this order."""
         data = _gather(self.data, self.offsets[rows], self.offsets[rows + 1])
-        return Heads(self.flows[rows], self.packets[rows], data)
+        return Heads(self.flows.take(rows), self.packets.take(rows, axis=0), data)
 
     def where(self, chosen: NDArray[np.bool_]) -> Heads:
         return self if chosen.all() else self.take(np.flatnonzero(chosen))
@@ -104,6 +119,14 @@ class Heads:
         data = self.data[self.offsets[start] : self.offsets[stop]]
         return Heads(self.flows[start:stop], self.packets[start:stop], data)
 
+    def cut(self, snap_bytes: int) -> Heads:
+        """The heads that a flow table with this smaller `snap_bytes` would have made."""
+        stored = self.packets["stored"].ravel().astype(np.int64)
+        starts, packets = np.cumsum(stored) - stored, copied(self.packets)
+        packets["stored"] = np.minimum(packets["stored"], snap_bytes)
+        data = _gather(self.data, starts, starts + packets["stored"].ravel())
+        return Heads(self.flows, packets, data)
+
     @staticmethod
     def empty() -> Heads:
         return Heads(np.zeros(0, FLOW), np.zeros((0, HEAD_PACKETS), PACKET), np.zeros(0, np.uint8))
@@ -113,8 +136,8 @@ class Heads:
         if not batches:
             return Heads.empty()
         return Heads(
-            np.concatenate([batch.flows for batch in batches], dtype=FLOW),
-            np.concatenate([batch.packets for batch in batches], dtype=PACKET),
+            joined([batch.flows for batch in batches]),
+            joined([batch.packets for batch in batches]),
             np.concatenate([batch.data for batch in batches]),
         )
 
@@ -126,7 +149,7 @@ def _gather(
     out = np.empty((stops - starts).sum(), np.uint8)
     at = 0
     for row in range(len(starts)):
-        for source in range(starts[row], stops[row]):
-            out[at] = data[source]
-            at += 1
+        size = stops[row] - starts[row]
+        copy(out, at, data, starts[row], size)
+        at += size
     return out

@@ -1,15 +1,8 @@
 """Finding a packet's flow, and the order in which flows give way."""
 
+from oddflow.traffic.conversation import is_over
 from oddflow.traffic.jit import Record, Records, inline, kernel, mix, prefetch
-from oddflow.traffic.state import (
-    ATTEMPT,
-    ATTEMPT_WAITING,
-    CLOSED,
-    CONFIRMED,
-    CONFIRMED_WAITING,
-    IN_WINDOW,
-    Memory,
-)
+from oddflow.traffic.state import ATTEMPT, CONFIRMED, IN_WINDOW, OVER, Memory
 
 LOW_HALF = 0xFFFFFFFF
 # Flows that share a tuple share a hash, so that a reply with other tags finds its request. Past
@@ -113,17 +106,15 @@ def rehash(old: Records, new: Records) -> None:
 def queue_for(flow: Record) -> int:
     if flow.window and flow.first_cell:
         return IN_WINDOW
-    if flow.closed:
-        return CLOSED
-    if flow.confirmed:
-        return CONFIRMED_WAITING if flow.first_cell else CONFIRMED
-    return ATTEMPT_WAITING if flow.first_cell else ATTEMPT
+    if is_over(flow):
+        return OVER
+    return CONFIRMED if flow.confirmed else ATTEMPT
 
 
 @inline
-def enqueue(state: Record, slots: Records, slot: int) -> None:
+def enqueue(state: Record, slots: Records, slot: int, queue: int) -> None:
     flow = slots[slot]
-    flow.queue = queue_for(flow)
+    flow.queue = queue
     anchor = slots[flow.queue]
     flow.older, flow.newer = anchor.older, flow.queue
     slots[anchor.older].newer = slot
@@ -144,5 +135,4 @@ def prefetch_oldest(memory: Memory, queue: int) -> None:
     """The flow that gives way next has long left the CPU's cache."""
     oldest = memory.slots[memory.slots[queue].newer]
     prefetch(memory.buckets, oldest.hash & (len(memory.buckets) - 1))
-    prefetch(memory.cells, oldest.first_cell)
     prefetch(memory.slots, oldest.newer)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from oddflow.errors import OddflowError
 
 MIB = 1 << 20
-PROVISIONAL_SECONDS = 2.0  # what models are calibrated for
+HEAD_SECONDS = 2.0  # a head has the packets of so long at most
+PROVISIONAL_SECONDS = HEAD_SECONDS
 
 
 @dataclass(frozen=True)
@@ -13,8 +14,9 @@ class TrafficOptions:
     snap_bytes: int = 256  # kept of each head packet, from the IP header on
     tzsp_ports: tuple[int, ...] = (37008,)
     idle_seconds: float = 120.0
-    provisional_seconds: float | None = None  # a head that is open so long is emitted as it stands
+    provisional_seconds: float | None = None
     windows: bool = True  # later looks at long flows
+    records: bool = False  # flow records, which wait until they are taken
     max_flows: int = 1 << 20  # open at once; a full table evicts
     pool_bytes: int = 128 * MIB  # for heads that wait; a full pool emits the oldest early
     max_record_bytes: int = 16 * MIB  # the largest offload frames are 512 KiB
@@ -32,7 +34,5 @@ class TrafficOptions:
         ):
             if not low <= getattr(self, name) <= high:
                 raise OddflowError(f"{name} must be between {low} and {high}")
-        if self.provisional_seconds is not None and not 0.001 <= self.provisional_seconds <= 1e7:
-            raise OddflowError("provisional_seconds must be between 0.001 and 10000000")
         if not all(0 < port <= 0xFFFF for port in self.tzsp_ports):
             raise OddflowError("tzsp_ports must be between 1 and 65535")

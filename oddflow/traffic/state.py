@@ -10,9 +10,10 @@ from oddflow.traffic.jit import Bytes, Records
 from oddflow.traffic.reasons import REASONS
 
 # Every flow is in one queue, least recently active first. The first slots are the queues' anchors.
-# A flow is confirmed once it is more than an attempt, and waits until its head is emitted.
-CLOSED, ATTEMPT, ATTEMPT_WAITING, CONFIRMED, CONFIRMED_WAITING, IN_WINDOW = range(6)
-QUEUES = 6
+# A flow is confirmed once it is more than an attempt. An established connection that has been
+# silent for the idle time is dormant.
+OVER, ATTEMPT, CONFIRMED, IN_WINDOW, DORMANT = range(5)
+QUEUES = 5
 
 SLOT = np.dtype(
     [
@@ -21,16 +22,31 @@ SLOT = np.dtype(
         ("last_ns", "i8"),
         ("active", "i8"),  # the clock's reading at the last packet
         ("flow_id", "i8"),
+        ("due", "i8"),  # its timer's
+        ("start_ns", "i8"),
+        ("end_ns", "i8"),
+        ("spoke_ns", "i8"),  # when the client last sent more than a keep-alive
+        ("sent", "i8", 2),  # packets, by each side
+        ("sent_bytes", "i8", 2),
+        ("pauses", "f8"),  # the seconds before the client's bursts, in all
+        ("changes", "f8"),  # and from each pause to the next, in all
+        ("pause", "f8"),  # the latest
+        ("bursts", "u4"),
+        ("part", "u4"),  # records so far
         ("hash", "u4"),
         ("older", "u4"),
         ("newer", "u4"),  # or the next free slot
+        ("sooner", "u4"),  # in its list of timers
+        ("later", "u4"),
         ("first_cell", "u4"),  # 0 while neither the head nor a window waits
         ("last_cell", "u4"),
         ("sequence", "u4"),
+        ("next_byte", "u4", 2),  # the TCP sequence number after each side's latest data
         ("vlans", "u4"),
         ("tunnel_id", "u4"),
         ("window", "u2"),  # the latest to begin
         ("gap", "u2"),  # packets to pass over before the next
+        ("payloads", "u1", 2),  # that the namer has seen of each side
         ("phase", "u1"),  # where in a minute the flow began
         ("queue", "u1"),
         ("packets", "u1"),  # in the head or window
@@ -43,12 +59,13 @@ SLOT = np.dtype(
         ("confirmed", "u1"),
         ("closed", "u1"),
         ("crowded", "u1"),  # indexed by its segment too
+        ("midstream", "u1"),
+        ("lookup", "u1"),  # of one DNS name
+        ("always_shown", "u1"),  # to the namer
+        ("spare", "u1", 11),  # up to four whole cache lines
     ],
     align=True,
-)  # two cache lines
-
-# A slot's place among the heads that may yet be provisional. Only a tap needs this memory.
-YOUNG = np.dtype([("due", "i8"), ("older", "u4"), ("newer", "u4")], align=True)
+)
 
 # A waiting packet is a chain of cells, of which the first has its description.
 CELL_BYTES = 104
@@ -72,11 +89,12 @@ PIECE = np.dtype(
 )
 
 _NUMBERS = (
-    *("snap", "idle_ns", "provisional_ns", "with_windows", "max_flows", "max_cells"),  # settings
-    *("packets", "used", "opened", "emitted", "early", "evicted"),  # the books
-    *("provisional", "windows", "lost_windows"),
+    *("snap", "with_windows", "with_records", "max_flows", "max_cells"),  # settings
+    *("packets", "used", "opened", "emitted", "early", "evicted", "windows", "lost_windows"),
     *("open", "slots_made", "free_slot", "crowded", "cells_used", "cells_made", "free_cell"),
-    *("out_flows", "out_bytes", "id_base", "sweep_at", "flushing"),
+    *("out_flows", "out_bytes", "out_records", "out_events", "id_base", "sweep_at", "flushing"),
+    "stamp",  # the time of what is emitted now: a timer's, or else the clock's
+    "admitted",  # the next packet is counted, but not yet in its flow
     *("pieces_made", "pieces_waiting", "releasing", "released_by"),
 )
 STATE = np.dtype(
@@ -85,6 +103,7 @@ STATE = np.dtype(
         *CLOCK_FIELDS,
         ("seed", "i8", 6),
         ("queued", "i8", QUEUES),
+        ("timeout_ns", "i8", QUEUES),
         ("skipped", "i8", len(REASONS) + 1),
     ],
     align=True,
@@ -96,7 +115,6 @@ class Memory(NamedTuple):
     slots: Records
     buckets: Records  # open addressing: a slot's hash in the high half, and its index in the low
     cells: Records
-    young: Records
 
 
 class Pieces(NamedTuple):
@@ -106,8 +124,10 @@ class Pieces(NamedTuple):
 
 
 class Output(NamedTuple):
-    """The columns of a batch of heads, while it is being filled."""
+    """The columns of a batch of heads, the records and the events, while they are being filled."""
 
     flows: Records
     packets: Records
     data: Bytes
+    records: Records
+    events: Records

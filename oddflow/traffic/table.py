@@ -1,17 +1,20 @@
 """The flow table: owns the arrays that its kernel works on, and grows them on demand."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from oddflow.traffic import tracking
+from oddflow.traffic import timers, tracking
 from oddflow.traffic.clock import NO_TIME, pass_time
-from oddflow.traffic.containers import NS_PER_SECOND
 from oddflow.traffic.decode import DECODED
+from oddflow.traffic.events import EVENT
 from oddflow.traffic.fragments import RING, TIMEOUT_NS
-from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, Heads
+from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, Heads, copied, joined
 from oddflow.traffic.index import rehash
 from oddflow.traffic.jit import Bytes, Record, Records
 from oddflow.traffic.options import TrafficOptions
@@ -19,16 +22,24 @@ from oddflow.traffic.reasons import LONE_FRAGMENT
 from oddflow.traffic.state import (
     CELL,
     CELL_BYTES,
+    DORMANT,
+    OVER,
     PIECE,
     QUEUES,
     SLOT,
     STATE,
-    YOUNG,
     Memory,
     Output,
     Pieces,
 )
+from oddflow.traffic.totals import TOTALS
 
+if TYPE_CHECKING:
+    import polars as pl
+
+LINGER_SECONDS = 5  # that a flow which is over waits for its late packets
+ESTABLISHED_SECONDS = 7440  # outlasts TCP's default keep-alive, as RFC 5382 asks of a NAT
+BATCH_RECORDS = BATCH_EVENTS = 4096
 FIRST_SIZE = 256
 GROWTH = 4
 BATCH_BYTES = 8 << 20
@@ -56,8 +67,11 @@ class FlowTable:
         state = np.zeros(1, STATE)
         self.state: Record = state[0]
         self.state["snap"] = options.snap_bytes
-        self.state["idle_ns"] = round(options.idle_seconds * NS_PER_SECOND)
-        self.state["provisional_ns"] = round((options.provisional_seconds or 0) * NS_PER_SECOND)
+        timeouts = np.full(QUEUES, options.idle_seconds, float)
+        timeouts[OVER] = min(options.idle_seconds, LINGER_SECONDS)
+        timeouts[DORMANT] = max(options.idle_seconds, ESTABLISHED_SECONDS)
+        self.state["timeout_ns"] = np.rint(timeouts * 1e9)
+        self.state["with_records"] = options.records
         self.state["with_windows"] = options.windows
         self.state["max_flows"] = options.max_flows
         self.state["max_cells"] = options.pool_bytes // CELL.itemsize
@@ -66,20 +80,27 @@ class FlowTable:
         self.state["seed"] = np.frombuffer(os.urandom(STATE["seed"].itemsize), np.int64)
         slots = np.zeros(FIRST_SIZE, SLOT)
         slots["older"][:QUEUES] = slots["newer"][:QUEUES] = range(QUEUES)
-        cells, young = np.empty(FIRST_SIZE, CELL), np.zeros(FIRST_SIZE, YOUNG)
-        self._memory = Memory(state, slots, _buckets(FIRST_SIZE), cells, young)
+        slots["sooner"][: timers.LISTS] = slots["later"][: timers.LISTS] = range(timers.LISTS)
+        self._memory = Memory(state, slots, _buckets(FIRST_SIZE), np.empty(FIRST_SIZE, CELL))
         held = np.empty(RING * options.snap_bytes, np.uint8)
         self._pieces = Pieces(np.zeros(RING, PIECE), np.zeros(RING, np.int64), held)
         self._held = np.frombuffer(held.data.toreadonly(), np.uint8)
-        self._out = self._output(min(FIRST_SIZE, options.batch_flows))
+        self._out = Output(
+            *self._head_columns(min(FIRST_SIZE, options.batch_flows)),
+            np.empty(BATCH_RECORDS, TOTALS),
+            np.empty(BATCH_EVENTS, EVENT),
+        )
+        self._records: list[Records] = []
 
     def add(self, data: Bytes, packets: Records) -> Iterator[Heads]:
         """Takes DECODED packets that lie in read-only `data`. Yields each batch that fills."""
+        tracking.prepare(self._memory.state, data, packets)
         at = 0
         while True:
             at, stop = tracking.track(
                 self._memory, self._pieces, self._held, self._out, data, packets, at
             )
+            self.state["out_events"] = 0
             if stop == tracking.DONE:
                 return
             if stop == tracking.SLOTS_FULL:
@@ -87,43 +108,62 @@ class FlowTable:
             elif stop == tracking.CELLS_FULL:
                 most = self.state["max_cells"] + self._options.snap_bytes // CELL_BYTES + 2
                 self._memory = self._memory._replace(cells=_grown(self._memory.cells, most))
-            else:
+            elif stop == tracking.RECORDS_FULL:
+                self._set_records_aside()
+                yield next(self.take(), Heads.empty())
+            elif stop == tracking.HEADS_FULL:
                 yield from self.take()
                 if len(self._out.flows) < self._options.batch_flows:
-                    self._out = self._output(self._options.batch_flows)
+                    columns = self._head_columns(self._options.batch_flows)
+                    self._out = Output(*columns, self._out.records, self._out.events)
 
     def take(self) -> Iterator[Heads]:
         """The heads that are ready, if there are any."""
         count, size = self.state["out_flows"], self.state["out_bytes"]
         if count:
-            flows, packets, data = self._out
-            # NumPy copies records field by field, which is many times slower than as bytes.
-            heads = Heads(
-                flows[:count].view(np.uint8).copy().view(FLOW),
-                packets[:count].view(np.uint8).copy().view(PACKET),
-                data[:size].copy(),
-            )
-            packets[:count].view(np.uint8).fill(0)
+            flows, packets = self._out.flows[:count], self._out.packets[:count]
+            heads = Heads(copied(flows), copied(packets), self._out.data[:size].copy())
+            flows.view(np.uint8).fill(0)
+            packets.view(np.uint8).fill(0)
             self.state["out_flows"] = self.state["out_bytes"] = 0
             yield heads
 
+    @property
+    def records_waiting(self) -> int:
+        return sum(map(len, self._records)) + int(self.state["out_records"])
+
+    def take_records(self) -> tuple[Records, dict[str, pl.Series]]:
+        """TOTALS, and the columns that name them."""
+        self._set_records_aside()
+        parts, self._records = self._records, []
+        return joined(parts), {}
+
+    @property
+    def memory_bytes(self) -> int:
+        slots, cells = self.state["slots_made"], self.state["cells_made"]
+        used = self._memory.slots[:slots], self._memory.cells[:cells], self._memory.buckets
+        return sum(array.nbytes for array in (*used, *self._pieces, *self._out, *self._records))
+
     def advance(self, time_ns: int) -> Iterator[Heads]:
         """Lets time pass. Yields each batch that fills."""
-        state = self.state
-        state["flushing"] = pass_time(self._memory.state, time_ns, state["idle_ns"])
-        state["sweep_at"] = -1
+        pass_time(self._memory.state, time_ns)
+        self.state["sweep_at"] = -1
         yield from self.add(self._held, np.empty(0, DECODED))
-        if state["pieces_waiting"]:
+        if self.state["pieces_waiting"]:
             self._give_up(abs(time_ns - self._pieces.ring["packet"]["time_ns"]) > TIMEOUT_NS)
 
-    def flush(self) -> Iterator[Heads]:
-        """Emits every head that waits, and gives up on fragments that wait."""
+    def flush(self, end: bool) -> Iterator[Heads]:
+        """Emits the heads that wait, and gives up on fragments. `end` ends every flow too."""
         if self.state["open"]:
-            self.state["flushing"] = True
+            self.state["flushing"] = tracking.FLUSH_FLOWS if end else tracking.FLUSH_HEADS
             yield from self.add(self._held, np.empty(0, DECODED))
         if self.state["pieces_waiting"]:
             self._give_up(np.ones(RING, bool))
         yield from self.take()
+
+    def _set_records_aside(self) -> None:
+        self._records.append(copied(self._out.records[: self.state["out_records"]]))
+        self.state["out_records"] = 0
 
     def _give_up(self, pieces: NDArray[np.bool_]) -> None:
         ring = self._pieces.ring
@@ -132,9 +172,9 @@ class FlowTable:
         self.state["skipped"][LONE_FRAGMENT] += len(lone)
         self.state["pieces_waiting"] -= len(lone)
 
-    def _output(self, flows: int) -> Output:
+    def _head_columns(self, flows: int) -> tuple[Records, Records, Bytes]:
         head_bytes = HEAD_PACKETS * self._options.snap_bytes
-        return Output(
+        return (
             np.zeros(flows, FLOW),
             np.zeros((flows, HEAD_PACKETS), PACKET),
             np.empty(min(flows * head_bytes, BATCH_BYTES), np.uint8),
@@ -145,5 +185,3 @@ class FlowTable:
         buckets = _buckets(len(slots))
         rehash(self._memory.buckets, buckets)
         self._memory = self._memory._replace(slots=slots, buckets=buckets)
-        if self._options.provisional_seconds:
-            self._memory = self._memory._replace(young=_grown(self._memory.young, len(slots)))

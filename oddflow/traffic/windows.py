@@ -1,11 +1,11 @@
 """Which packets of a long flow make its later windows.
 
-A window is HEAD_PACKETS packets in a row that carry data. Bare ACKs are passed over: they would
-fill half of it, in an order that the timing of the moment decides. Only a full window comes out,
-however long that takes, so the end of a flow or of a capture never makes an odd one.
+A window is HEAD_PACKETS packets in a row that carry data. Bare ACKs and keep-alives are passed
+over: they would fill half of it, in an order that the timing of the moment decides. Only a full
+window comes out, so the end of a flow or of a capture never makes an odd one.
 """
 
-from oddflow.traffic.conversation import protocol
+from oddflow.traffic.conversation import is_keep_alive, protocol
 from oddflow.traffic.jit import Record, inline
 from oddflow.traffic.protocols import TCP
 
@@ -32,7 +32,9 @@ def keeps(flow: Record, packet: Record) -> bool:
     beat, last_beat = packet.time_ns >> BEAT_SHIFT, flow.last_ns >> BEAT_SHIFT
     if beat > last_beat and flow.window and beat - (beat - flow.phase) % MINUTE > last_beat:
         flow.gap = 0  # the flow is another minute old
-    if packet.length == packet.payload_at and protocol(flow) == TCP:
+    if protocol(flow) == TCP and (
+        packet.length == packet.payload_at or is_keep_alive(flow, packet)
+    ):
         return False
     if flow.first_cell:
         return True
