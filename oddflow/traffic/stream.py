@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from oddflow.errors import CaptureError, LimitError
 from oddflow.traffic.clock import NO_TIME
-from oddflow.traffic.compression import MAGIC_SIZE, Member, is_compressed
 from oddflow.traffic.decode import DECODED, decode
-from oddflow.traffic.framing import BATCH_FRAMES, Framer
+from oddflow.traffic.framing import BATCH_FRAMES, CaptureParser
 from oddflow.traffic.heads import Heads, copied
 from oddflow.traffic.jit import Bytes, Records
-from oddflow.traffic.options import MIB, TrafficOptions
+from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.reasons import REASONS
 from oddflow.traffic.table import FlowTable
 from oddflow.traffic.wild_times import LOOKAHEAD, TimeFilter
@@ -25,8 +22,6 @@ if TYPE_CHECKING:
     import polars as pl
 
 MAX_NOTES = 100
-FREE_BYTES = 128 * MIB  # unpacked before the compression ratio is held against a stream
-_ZEROS = re.compile(b"\0*")
 
 # Sees each batch of DECODED packets before the flow table does, and may set their `skip`.
 Sieve = Callable[[Bytes, Records], None]
@@ -61,34 +56,18 @@ class FlowStream:
 
     def __init__(self, options: TrafficOptions, sieve: Sieve | None = None) -> None:
         self._sieve = sieve
-        self._limit = options.max_decompressed_bytes
         self._tzsp_ports = np.array(options.tzsp_ports, np.int64)
-        self._framer = Framer(options.max_record_bytes)
+        self._parser = CaptureParser(options)
         self._table = FlowTable(options)
         self._packets = np.empty(BATCH_FRAMES + LOOKAHEAD, DECODED)
         self._times = TimeFilter()
-        self._member: Member | None = None
-        self._after_member: bytes | None = None  # too few bytes to tell what follows a member
-        self._decompressed = 0
-        self._earned = FREE_BYTES  # what the members before this one may unpack to
         self._notes: list[str] = []
         self.first_ns: int | None = None  # the first packet's time
 
     def feed(self, chunk: bytes | memoryview) -> Iterator[Heads]:
         """Takes any slice of the input. `chunk` may be reused once the iterator has ended."""
-        view = memoryview(chunk)
-        try:
-            while view:
-                if self._member:
-                    view = yield from self._unpack(self._member, view)
-                elif self._after_member is not None:
-                    view = self._look_past_member(self._after_member, view)
-                elif view := (yield from self._read(view)):
-                    self._member = Member(view)
-        except (CaptureError, LimitError):
-            self._member = self._after_member = None
-            self._framer.reset()
-            raise
+        for data, frames in self._parser.feed(chunk):
+            yield from self._track(data, frames)
         yield from self._table.take()
 
     def feed_frames(self, data: Bytes, frames: Records) -> Iterator[Heads]:
@@ -133,12 +112,7 @@ class FlowStream:
 
     def end_file(self, name: str = "") -> None:
         """Says that a file ends here, so that the next one is read even if this one is cut off."""
-        member, self._member, self._after_member = self._member, None, None
-        note = self._framer.end_file()
-        if member:
-            self._earned += member.taken * member.max_ratio
-            note = f"cut off in its compressed data; {self.summary().packets:,} packets read"
-        if note and len(self._notes) < MAX_NOTES:
+        if (note := self._parser.end_file()) and len(self._notes) < MAX_NOTES:
             self._notes.append(f"{name or 'the capture'} is {note}")
 
     def finish(self) -> Iterator[Heads]:
@@ -168,12 +142,6 @@ class FlowStream:
             opened_flows=int(state["opened"]),
         )
 
-    def _read(self, view: memoryview) -> Generator[Heads, None, memoryview]:
-        """Reads plain bytes. Returns the rest of them if a compressed file starts there."""
-        for data, frames in self._framer.feed(view):
-            yield from self._track(data, frames)
-        return self._framer.take_compressed()
-
     def _track(self, data: Bytes, frames: Records) -> Iterator[Heads]:
         if self.first_ns is None:
             self.first_ns = max(int(frames["time_ns"][0]), 0)
@@ -189,34 +157,3 @@ class FlowStream:
         if self._sieve:
             self._sieve(data, packets)
         yield from self._table.add(data, packets)
-
-    def _unpack(self, member: Member, view: memoryview) -> Generator[Heads, None, memoryview]:
-        before = member.taken
-        for piece in member.unpack(view):
-            self._decompressed += len(piece)
-            if self._decompressed > self._limit:
-                raise LimitError(f"the capture unpacks to more than {self._limit:,} bytes")
-            if self._decompressed > self._earned + member.taken * member.max_ratio:
-                raise LimitError(
-                    f"the capture unpacks to more than {member.max_ratio:,} times its size;"
-                    " if that is right, unpack it first"
-                )
-            if (yield from self._read(memoryview(piece))):
-                raise LimitError("the capture is compressed twice, and the limit is once")
-        if member.ended:
-            self._earned += member.taken * member.max_ratio
-            self._member, self._after_member = None, b""
-        return view[member.taken - before :]
-
-    def _look_past_member(self, held: bytes, view: memoryview) -> memoryview:
-        """Another member may go on in the middle of a record, where the framer would not look."""
-        if held:
-            view = memoryview(held + view)
-        elif padding := _ZEROS.match(view):
-            view = view[padding.end() :]
-        if len(view) < MAGIC_SIZE:
-            self._after_member = bytes(view)
-            return view[:0]
-        self._after_member = None
-        self._member = Member(view) if is_compressed(view) else None
-        return view
