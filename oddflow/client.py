@@ -12,7 +12,7 @@ from uuid import uuid4
 import httpx
 import orjson
 
-from oddflow.chunks import display_name, read_chunks
+from oddflow.chunks import Upload, display_name, read_chunks
 from oddflow.errors import OddflowError
 from oddflow.lines import JSON_LINES, split_lines
 from oddflow.settings import SettingsError, clean_token
@@ -74,14 +74,14 @@ class Client:
         return self._json("PUT", "/thresholds", json=change)
 
     def score(
-        self, files: Sequence[str | Path], false_alarm_rate: float | None = None
+        self, files: Sequence[str | Path | Upload], false_alarm_rate: float | None = None
     ) -> Iterator[dict[str, Any]]:
         """A record for each flow. The files, or "-", are read in this order as one capture."""
         for lines in self.score_lines(files, false_alarm_rate):
             yield from map(orjson.loads, lines)
 
     def score_lines(
-        self, files: Sequence[str | Path], false_alarm_rate: float | None = None
+        self, files: Sequence[str | Path | Upload], false_alarm_rate: float | None = None
     ) -> Generator[list[bytes]]:
         """The same as `score`, in batches, with each record still one line of JSON."""
         query: dict[str, Any] = {"stream": uuid4().hex, "seq": 0, "alerts": False}
@@ -173,10 +173,10 @@ class Client:
         return ServiceError(f"{self._place} is not an oddflow gateway", reply.status_code)
 
 
-def _requests(files: Sequence[str | Path]) -> Iterator[tuple[str, bytes, dict[str, Any]]]:
+def _requests(files: Sequence[str | Path | Upload]) -> Iterator[tuple[str, bytes, dict[str, Any]]]:
     """For each request: the file's name, the body, and what the query says besides."""
     name = ""
-    for path in map(Path, files):
+    for path in (file if isinstance(file, Upload) else Path(file) for file in files):
         name = display_name(path)
         for chunk in read_chunks(path, CHUNK_BYTES):
             yield name, chunk, {}

@@ -11,7 +11,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from oddflow.service.bus import LANES, Message, Queue
+from oddflow.service.bus import WORKER_QUEUES, Message, Queue
 from tests.service.processes import wait_until
 
 # The ACL rules that docs/service.md gives.
@@ -38,24 +38,30 @@ def reserved_port():
 
 def message(number=0, size=None):
     body = b"\x00\xff\r\nbody%d" % number
-    return Message(f"ticket{number}", "inbox", body if size is None else body.ljust(size)[:size])
+    return Message(f"batch{number}", "inbox", body if size is None else body.ljust(size)[:size])
+
+
+def replies(bus, inbox, wait=0):
+    return [ack.reply for ack in bus.acks(inbox, wait)]
 
 
 def round_trip(bus):
     """Everything that the roles do with a batch, on an empty bus."""
     bus.announce("a", b"A")
     assert bus.members() == [b"A"]
-    assert bus.claim("monitor", "a")
+    bus.set_setting("x", None)
+    assert bus.set_default("x", b"1") == bus.setting("x") == b"1"
     entry = bus.put(Queue.TAP, message())
-    (delivery,) = bus.take(LANES, wait=1)
+    (delivery,) = bus.take(WORKER_QUEUES, wait=1)
     bus.renew([delivery])
     assert bus.holds(Queue.TAP, entry)
-    assert bus.reclaim(LANES) is None
-    assert bus.finish(delivery, b"reply", (Queue.FINDINGS, b"odd"))
-    assert bus.replies("inbox", wait=1) == [b"reply"]
-    (findings,) = bus.take([Queue.FINDINGS])
-    assert findings.message.body == b"odd"
-    assert bus.finish(findings)
+    assert bus.reclaim(WORKER_QUEUES) is None
+    assert bus.ack(delivery, b"reply", (Queue.MONITOR, b"odd"))
+    assert replies(bus, "inbox", wait=1) == [b"reply"]
+    (scored,) = bus.take([Queue.MONITOR])
+    assert scored.message.body == b"odd"
+    assert bus.ack(scored)
+    assert replies(bus, "inbox") == [b""]
 
 
 class Certificates:

@@ -5,19 +5,21 @@ import threading
 import pytest
 
 from oddflow.service.bus import (
-    LANES,
-    SET_ASIDE_BYTES,
-    SET_ASIDE_LIMIT,
+    MAX_DEAD_LETTER_BYTES,
+    MAX_DEAD_LETTERS,
+    WORKER_QUEUES,
+    Ack,
     Group,
     Message,
     OverloadError,
     Queue,
+    dead_letter,
 )
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.redis import RedisBus
 from oddflow.settings import SettingsError
 from tests.service.processes import wait_until
-from tests.service.redis_server import RIGHTS, Certificates, RedisCluster, message
+from tests.service.redis_server import RIGHTS, Certificates, RedisCluster, message, replies
 
 LONG, SHORT = 600, 0.3  # leases that never lapse in a test, and that soon do
 
@@ -50,80 +52,91 @@ def test_messages_come_once_and_in_order(bus):
     taken = bus.take([Queue.UPLOAD], 2) + bus.take([Queue.UPLOAD], 2)
     assert [delivery.message for delivery in taken] == [message(0), message(1), message(2)]
     assert {delivery.attempt for delivery in taken} == {1}
-    assert bus.take(LANES) == []
+    assert bus.take(WORKER_QUEUES) == []
 
 
 def test_each_queue_has_its_turn(bus):
-    for number, queue in enumerate((Queue.FILE, Queue.FILE, Queue.QUICK, Queue.FINDINGS)):
+    for number, queue in enumerate((Queue.FILE, Queue.FILE, Queue.QUICK, Queue.MONITOR)):
         bus.put(queue, message(number))
-    assert [delivery.queue for delivery in bus.take(LANES)] == [Queue.QUICK, Queue.FILE]
+    assert [delivery.queue for delivery in bus.take(WORKER_QUEUES)] == [Queue.QUICK, Queue.FILE]
 
 
 def test_a_waiting_consumer_is_woken(bus):
     threading.Timer(0.05, bus.put, [Queue.TAP, message()]).start()
-    (delivery,) = bus.take(LANES, wait=20)
-    threading.Timer(0.05, bus.finish, [delivery, b"reply"]).start()
-    assert bus.replies("inbox", wait=20) == [b"reply"]
-    assert bus.replies("inbox", wait=0.0001) == bus.take(LANES, wait=0.0001) == []
+    (delivery,) = bus.take(WORKER_QUEUES, wait=20)
+    threading.Timer(0.05, bus.ack, [delivery, b"reply"]).start()
+    assert replies(bus, "inbox", wait=20) == [b"reply"]
+    assert replies(bus, "inbox", wait=0.0001) == bus.take(WORKER_QUEUES, wait=0.0001) == []
 
 
-def test_a_message_stays_until_it_is_finished(bus):
+def test_a_message_stays_until_it_is_acked(bus):
     entry = bus.put(Queue.FILE, message())
-    (delivery,) = bus.take(LANES)
+    (delivery,) = bus.take(WORKER_QUEUES)
     assert bus.holds(Queue.FILE, entry)
     assert bus.depths()[Queue.FILE] == 1
-    assert bus.finish(delivery)
+    assert bus.ack(delivery)
     assert not bus.holds(Queue.FILE, entry)
     assert set(bus.depths().values()) == {0}
 
 
-def test_a_lapsed_message_is_reclaimed_and_finished_once(bus):
+def test_a_lapsed_message_is_reclaimed_and_acked_once(bus):
     bus.lease = SHORT
     bus.put(Queue.FILE, message())
-    (slow,) = bus.take(LANES)
-    second = wait_until(lambda: bus.reclaim(LANES))
+    (slow,) = bus.take(WORKER_QUEUES)
+    second = wait_until(lambda: bus.reclaim(WORKER_QUEUES))
     assert (second.message, second.attempt) == (message(), 2)
 
-    assert bus.finish(second, b"first", (Queue.FINDINGS, b"odd"))
-    assert not bus.finish(slow, b"late", (Queue.FINDINGS, b"odd"))
-    assert bus.replies("inbox") == [b"first"]
-    (finding,) = bus.take([Queue.FINDINGS], 5)
-    assert (finding.message.ticket, finding.message.body) == ("ticket0", b"odd")
+    assert bus.ack(second, b"first", (Queue.MONITOR, b"odd"))
+    assert not bus.ack(slow, b"late", (Queue.MONITOR, b"odd"))
+    assert replies(bus, "inbox") == [b"first"]
+    (scored,) = bus.take([Queue.MONITOR], 5)
+    assert (scored.message.batch_id, scored.message.body) == ("batch0", b"odd")
+
+
+def test_a_producer_is_told_of_each_queue_that_its_batch_leaves(bus):
+    bus.put(Queue.FILE, message())
+    bus.ack(bus.take(WORKER_QUEUES)[0], b"a \nreply", (Queue.MONITOR, b"scored"))
+    (scored,) = bus.take([Queue.MONITOR])
+    bus.ack(scored)
+    assert bus.acks("inbox") == [
+        Ack("batch0", Queue.FILE, b"a \nreply", Queue.MONITOR, scored.entry),
+        Ack("batch0", Queue.MONITOR, b""),
+    ]
 
 
 def test_renewing_keeps_a_lease_and_releasing_ends_it(bus):
     bus.put(Queue.UPLOAD, message())
-    (delivery,) = bus.take(LANES)
-    assert bus.reclaim(LANES) is None
+    (delivery,) = bus.take(WORKER_QUEUES)
+    assert bus.reclaim(WORKER_QUEUES) is None
     bus.release(delivery)
     bus.renew([delivery])
-    assert bus.reclaim(LANES) is None
+    assert bus.reclaim(WORKER_QUEUES) is None
     bus.release(delivery)
-    assert bus.reclaim(LANES).attempt == 2
-    assert bus.reclaim(LANES) is None
+    assert bus.reclaim(WORKER_QUEUES).attempt == 2
+    assert bus.reclaim(WORKER_QUEUES) is None
 
 
 def test_a_full_queue_refuses_and_drops_nothing(make_bus):
-    bus = make_bus(limit=2)
+    bus = make_bus(max_messages=2)
     for number in range(2):
         bus.put(Queue.FILE, message(number))
     with pytest.raises(OverloadError):
         bus.put(Queue.FILE, message(2))
-    for delivery in bus.take(LANES, 2):
-        bus.finish(delivery, forward=(Queue.FINDINGS, b"odd"))
-    with pytest.raises(OverloadError):  # nobody is writing the findings
+    for delivery in bus.take(WORKER_QUEUES, 2):
+        bus.ack(delivery, forward=(Queue.MONITOR, b"odd"))
+    with pytest.raises(OverloadError):  # no monitor reads them
         bus.put(Queue.TAP, message(3))
     bus.put(Queue.UPLOAD, message(4))
-    assert bus.depths()[Queue.FINDINGS] == 2
+    assert bus.depths()[Queue.MONITOR] == 2
 
 
 def test_the_room_in_bytes_is_exact_and_comes_back(make_bus):
-    bus = make_bus(room=1000)
+    bus = make_bus(max_bytes=1000)
     bus.put(Queue.TAP, message(0, 400))
     bus.put(Queue.FILE, message(1, 400))
     (first,) = bus.take([Queue.TAP])
     for _ in range(2):  # the second changes no count
-        bus.finish(first, b"reply", (Queue.FINDINGS, bytes(500)))
+        bus.ack(first, b"reply", (Queue.MONITOR, bytes(500)))
     with pytest.raises(OverloadError):
         bus.put(Queue.TAP, message(2, 101))
     bus.put(Queue.TAP, message(2, 100))
@@ -132,7 +145,7 @@ def test_the_room_in_bytes_is_exact_and_comes_back(make_bus):
         bus.put(Queue.UPLOAD, message(4, 1))
     bus.put(Queue.QUICK, message(4, 1000))
 
-    bus.finish(bus.take([Queue.FINDINGS])[0])
+    bus.ack(bus.take([Queue.MONITOR])[0])
     with pytest.raises(OverloadError):
         bus.put(Queue.FILE, message(5, 501))
     bus.put(Queue.FILE, message(5, 500))
@@ -140,30 +153,30 @@ def test_the_room_in_bytes_is_exact_and_comes_back(make_bus):
 
 def test_a_message_with_no_inbox_gets_no_reply(make_bus):
     bus = make_bus()
-    bus.put(Queue.TAP, Message("ticket", "", b"body"))
-    assert bus.finish(bus.take(LANES)[0], b"reply")
-    assert bus.replies("") == []
+    bus.put(Queue.TAP, Message("batch", "", b"body"))
+    assert bus.ack(bus.take(WORKER_QUEUES)[0], b"reply")
+    assert replies(bus, "") == []
 
 
 def test_a_batch_larger_than_the_room_goes_alone(make_bus):
-    bus = make_bus(room=10)
+    bus = make_bus(max_bytes=10)
     bus.put(Queue.TAP, message(0, 1 << 20))
-    assert bus.take(LANES)[0].message == message(0, 1 << 20)
+    assert bus.take(WORKER_QUEUES)[0].message == message(0, 1 << 20)
 
 
-def test_set_aside_batches_are_bounded_in_bytes(bus):
-    for number, size in enumerate([10, SET_ASIDE_BYTES - 5, 5]):
+def test_dead_letters_are_bounded_in_bytes(bus):
+    for number, size in enumerate([10, MAX_DEAD_LETTER_BYTES - 5, 5]):
         bus.put(Queue.FILE, message(number))
-        bus.finish(bus.take(LANES)[0], forward=(Queue.SET_ASIDE, bytes(size)))
-    assert bus.depths()[Queue.SET_ASIDE] == 2
+        bus.ack(bus.take(WORKER_QUEUES)[0], forward=(Queue.DEAD_LETTER, bytes(size)))
+    assert bus.depths()[Queue.DEAD_LETTER] == 2
 
 
-def test_only_the_latest_set_aside_batches_are_kept(bus):
-    for number in range(SET_ASIDE_LIMIT + 3):
+def test_only_the_latest_dead_letters_are_kept(bus):
+    for number in range(MAX_DEAD_LETTERS + 3):
         bus.put(Queue.FILE, message(number))
-        bus.finish(bus.take(LANES)[0], forward=(Queue.SET_ASIDE, b"bad"))
-    kept = bus.take([Queue.SET_ASIDE], 100)
-    assert (len(kept), kept[0].message.ticket) == (SET_ASIDE_LIMIT, "ticket3")
+        dead_letter(bus, bus.take(WORKER_QUEUES)[0], "it is bad")
+    kept = bus.take([Queue.DEAD_LETTER], 100)
+    assert (len(kept), kept[0].message.batch_id) == (MAX_DEAD_LETTERS, "batch3")
 
 
 def test_members_leave_or_lapse(bus):
@@ -186,17 +199,6 @@ def test_groups_are_apart(bus):
     assert bus.members() == [b"\x00\xffworkers"]
 
 
-def test_a_post_has_one_holder_until_its_lease_lapses(bus):
-    assert bus.claim("monitor", "a")
-    assert not bus.claim("monitor", "b")
-    assert bus.claim("other", "b")
-    bus.lease = SHORT
-    assert bus.claim("monitor", "a")
-    bus.lease = LONG
-    wait_until(lambda: bus.claim("monitor", "b"))
-    assert not bus.claim("monitor", "a")
-
-
 def test_settings_are_shared_and_deleted(bus):
     assert bus.setting("x") is None
     bus.set_setting("x", b"1")
@@ -205,6 +207,7 @@ def test_settings_are_shared_and_deleted(bus):
     for _ in range(2):
         bus.set_setting("x", None)
         assert bus.setting("x") is None
+    assert [bus.set_default("x", value) for value in (b"1", b"2")] == [b"1", b"1"]
 
 
 def test_a_secure_cluster_passes_the_check_from_any_node(cluster):
@@ -214,13 +217,13 @@ def test_a_secure_cluster_passes_the_check_from_any_node(cluster):
         assert bus.addresses() == sorted(("127.0.0.1", each.port) for each in cluster.nodes)
 
 
-@pytest.mark.parametrize("change", ["-cluster|slots", "resetkeys ~{oddflow}:*"])
-def test_every_master_of_a_cluster_is_checked(cluster, change):
-    seed, _, other = cluster.nodes
-    changed = seed if "slots" in change else other
-    changed.grant(*change.split())
+@pytest.mark.parametrize("change", ["-cluster|slots", "-xack"])
+def test_a_right_that_a_cluster_lacks_is_named(cluster, change):
+    for node in cluster.nodes:
+        node.grant(change)
     try:
-        with pytest.raises(SettingsError, match=f"{changed.port} does not give this user enough"):
-            RedisBus(seed.url).check()
+        with pytest.raises(SettingsError, match="does not give this user enough"):
+            RedisBus(cluster.nodes[0].url).check()
     finally:
-        changed.grant(*RIGHTS)
+        for node in cluster.nodes:
+            node.grant(*RIGHTS)

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from oddflow.models.results import DEFAULT_FALSE_ALARM_RATE
-from oddflow.service.bus.login import SOCKET_SECONDS
+from oddflow.service.bus.redis import SOCKET_SECONDS
 from tests.service.deployment import (
     LEASE,
     PCAP_HEADER,

@@ -9,11 +9,13 @@ from random import Random
 
 import pytest
 
-from oddflow.service.bus import LANES, OverloadError, Queue, UnavailableError
-from oddflow.service.bus.redis import ALERTING_SHARE, PREFIX, RedisBus
-from oddflow.service.runtime import persist
+from oddflow.service.bus import WORKER_QUEUES, OverloadError, Queue, UnavailableError
+from oddflow.service.bus.messages import HeadBatch, ScoredBatch, decode
+from oddflow.service.bus.redis import MONITORED_SHARE, PREFIX, RedisBus
+from oddflow.service.runtime import retry
+from tests.conftest import ROOT
 from tests.service.processes import wait_until
-from tests.service.redis_server import RedisCluster, RedisServer, message, round_trip
+from tests.service.redis_server import RedisCluster, RedisServer, message, replies, round_trip
 
 MEBIBYTE = 1 << 20
 LEASE = 600  # never lapses in a test
@@ -30,15 +32,15 @@ def fill(bus, queue, size, numbers):
 
 
 def test_the_bus_comes_back_after_redis_restarts_empty(own_redis):
-    bus = RedisBus(own_redis.url, LEASE, room=20)
+    bus = RedisBus(own_redis.url, LEASE, max_bytes=20)
     entry = bus.put(Queue.FILE, message())
-    (before,) = bus.take(LANES)
+    (before,) = bus.take(WORKER_QUEUES)
     own_redis.stop()
     with pytest.raises(UnavailableError):
-        bus.take(LANES)
+        bus.take(WORKER_QUEUES)
     own_redis.start()
     assert not bus.holds(Queue.FILE, entry)
-    assert not bus.finish(before, b"stale")
+    assert not bus.ack(before, b"stale")
     round_trip(bus)
     own_redis.run("SCRIPT FLUSH")
     round_trip(bus)
@@ -47,24 +49,24 @@ def test_the_bus_comes_back_after_redis_restarts_empty(own_redis):
 
 def test_batches_leases_and_their_bytes_outlast_a_restart(program, tmp_path):
     with RedisServer(program("redis-server"), tmp_path, "--appendonly", "yes") as server:
-        bus = RedisBus(server.url, LEASE, room=1000)
+        bus = RedisBus(server.url, LEASE, max_bytes=1000)
         assert fill(bus, Queue.TAP, 100, count()) == 10
-        done, held = bus.take(LANES, 2)
-        bus.finish(done, b"reply", (Queue.FINDINGS, bytes(40)))
+        done, held = bus.take(WORKER_QUEUES, 2)
+        bus.ack(done, b"reply", (Queue.MONITOR, bytes(40)))
         server.stop()
         server.start()
         assert fill(bus, Queue.TAP, 20, count(10)) == 3
-        assert bus.replies("inbox") == [b"reply"]
-        assert (bus.finish(done), bus.finish(held)) == (False, True)
-        assert bus.take(LANES)[0].message == message(2, 100)
+        assert replies(bus, "inbox") == [b"reply"]
+        assert (bus.ack(done), bus.ack(held)) == (False, True)
+        assert bus.take(WORKER_QUEUES)[0].message == message(2, 100)
 
 
 def test_a_queue_that_was_deleted_by_hand_gives_its_room_back(redis_url, shared_redis):
-    bus = RedisBus(redis_url, room=1000)
-    assert fill(bus, Queue.FINDINGS, 100, count()) == 10
+    bus = RedisBus(redis_url, max_bytes=1000)
+    assert fill(bus, Queue.MONITOR, 100, count()) == 10
     shared_redis.run("DEL", f"{PREFIX}queue:findings")
     assert fill(bus, Queue.TAP, 100, range(5)) is None
-    assert fill(bus, Queue.FINDINGS, 100, count()) == 5
+    assert fill(bus, Queue.MONITOR, 100, count()) == 5
 
 
 @pytest.mark.parametrize(
@@ -99,7 +101,7 @@ def test_a_redis_that_is_loading_is_waited_for(own_redis):
     wait_until(loading)
     bus.check()
     own_redis.run("CONFIG SET", "key-load-delay", 0)
-    assert persist(lambda: bus.setting("299"), 60)
+    assert retry(lambda: bus.setting("299"), 60)
     round_trip(bus)
 
 
@@ -108,7 +110,7 @@ def test_batches_are_refused_before_redis_would_evict(own_redis):
     own_redis.run("CONFIG SET", "maxmemory", most, "maxmemory-policy", "allkeys-lru")
     bus, numbers = RedisBus(own_redis.url), count()
     taps = fill(bus, Queue.TAP, 100_000, numbers)
-    assert 0.5 * most < taps * 100_000 < ALERTING_SHARE * most
+    assert 0.5 * most < taps * 100_000 < MONITORED_SHARE * most
     uploads = fill(bus, Queue.UPLOAD, 100_000, numbers)
     assert uploads > 5
     with pytest.raises(OverloadError, match="maxmemory"):
@@ -123,24 +125,24 @@ def test_a_redis_out_of_memory_is_drained(own_redis):
     own_redis.run("CONFIG SET", "maxmemory", 1)
     bus.check()
     with pytest.raises(OverloadError):
-        bus.put(Queue.QUICK, message(1))
+        bus.put(Queue.TAP, message(1))
     bus.announce("a", b"A")
     assert bus.members() == [b"A"]
-    assert bus.claim("monitor", "a")
-    bus.release(bus.take(LANES)[0])
-    assert bus.finish(bus.reclaim(LANES), b"reply", (Queue.FINDINGS, b"odd"))
-    assert bus.replies("inbox") == [b"reply"]
-    assert bus.finish(bus.take([Queue.FINDINGS])[0])
+    bus.release(bus.take(WORKER_QUEUES)[0])
+    assert bus.ack(bus.reclaim(WORKER_QUEUES), b"reply", (Queue.MONITOR, b"odd"))
+    assert replies(bus, "inbox") == [b"reply"]
+    assert bus.ack(bus.take([Queue.MONITOR])[0])
     assert set(bus.depths().values()) == {0}
+    bus.put(Queue.TAP, message(1))  # or, with nothing left to drain, it would wait for ever
 
 
 def test_a_frozen_redis_times_out_and_no_reply_goes_astray(own_redis):
     bus = RedisBus(f"{own_redis.url}?socket_timeout=1", LEASE)
     for name in "ab":
-        persist(lambda name=name: bus.set_setting(name, name.encode()), 60)
+        retry(lambda name=name: bus.set_setting(name, name.encode()), 60)
     with own_redis.frozen(), pytest.raises(UnavailableError, match="Timeout"):
         bus.setting("a")
-    assert persist(lambda: bus.setting("b"), 60) == b"b"
+    assert retry(lambda: bus.setting("b"), 60) == b"b"
 
 
 @contextmanager
@@ -212,47 +214,23 @@ def early_bus(cluster_and_early_bus):
     return cluster_and_early_bus[1]
 
 
-def blobs(node):
-    return node.client().keys("{oddflow-*")
-
-
-def test_batches_and_findings_spread_over_the_masters_in_order(cluster, early_bus):
-    bus, sent = early_bus, [message(number, 50_000) for number in range(90)]
-    for each in sent:
-        bus.put(Queue.TAP, each)
-    assert all(len(blobs(master)) >= 20 for master in cluster.masters)
-    assert cluster.owner(PREFIX).run("MEMORY USAGE", f"{PREFIX}queue:tap") < 50_000
-    taken = bus.take(LANES, 90)
-    assert [delivery.message for delivery in taken] == sent
-    for delivery in [*taken, taken[0]]:
-        bus.finish(delivery, forward=(Queue.FINDINGS, delivery.message.body))
-    assert all(len(blobs(master)) >= 20 for master in cluster.masters)
-    findings = bus.take([Queue.FINDINGS], 100)
-    assert [each.message.body for each in findings] == [each.body for each in sent]
-    assert all(bus.finish(each) for each in findings)
-    assert not any(blobs(master) for master in cluster.masters)
-
-
-def test_a_batch_that_is_refused_or_lost_leaves_nothing(cluster):
-    bus = RedisBus(cluster.masters[0].url, LEASE, room=1000)
-    lost = bus.put(Queue.TAP, message(0, 100))
-    for master in cluster.masters:
-        for key in blobs(master):
-            master.run("DEL", key)
-    assert fill(bus, Queue.TAP, 100, count(1)) == 9
-    assert sum(len(blobs(master)) for master in cluster.masters) == 9
-    assert [delivery.message for delivery in bus.take(LANES, 2)] == [message(1, 100)]
-    assert not bus.holds(Queue.TAP, lost)  # so its producer sends it again
-    assert fill(bus, Queue.TAP, 100, count(20)) == 1
-
-
-def test_a_full_master_refuses_batches(cluster, early_bus):
-    full = next(node for node in cluster.masters if node is not cluster.owner(PREFIX))
-    full.run("CONFIG SET", "maxmemory", 1)
-    try:
-        assert fill(early_bus, Queue.TAP, 100, range(50)) is not None
-    finally:
-        full.run("CONFIG SET", "maxmemory", 0)
+@pytest.mark.parametrize("clustered", [False, True])
+def test_batches_that_version_1_queued_are_taken(request, clustered):
+    """On a cluster, it kept each body in a key of its own."""
+    cluster = request.getfixturevalue("cluster") if clustered else None
+    server = cluster.owner(PREFIX) if clustered else request.getfixturevalue("own_redis")
+    bus = RedisBus(server.url, LEASE)
+    for queue, name, kind in (("tap", "batch", HeadBatch), ("findings", "findings", ScoredBatch)):
+        body = (ROOT / "tests" / "formats" / "1" / name).read_bytes()
+        blob = f"{{oddflow-0badcafe}}:{queue}:t-1" if clustered else ""
+        if blob:
+            cluster.owner(blob).run("SET", blob, body)
+        fields = {"ticket": "t-1", "inbox": "", "body": b"" if blob else body, "blob": blob}
+        server.client().xadd(f"{{oddflow}}:queue:{queue}", fields | {"size": len(body)})
+        (delivery,) = bus.take([*WORKER_QUEUES, Queue.MONITOR])
+        assert len(decode(delivery.message.body, kind).heads) > 0
+        assert bus.ack(delivery)
+        assert not blob or not cluster.owner(blob).run("EXISTS", blob)
 
 
 @contextmanager
@@ -279,16 +257,12 @@ def test_slots_move_under_a_batch(cluster, early_bus):
     bus = early_bus
     bus.set_setting("x", b"1")
     bus.put(Queue.TAP, message())
-    (blob,) = [key for master in cluster.masters for key in blobs(master)]
-    with moving(cluster, blob) as end:
-        (delivery,) = bus.take(LANES)
-        assert delivery.message == message()
-        end()
+    (delivery,) = bus.take(WORKER_QUEUES)
     with moving(cluster, PREFIX) as end:
         assert bus.setting("x") == b"1"
         end()
-        assert persist(lambda: bus.finish(delivery, b"reply"), 60)
-    assert bus.replies("inbox") == [b"reply"]
+        assert retry(lambda: bus.ack(delivery, b"reply"), 60)
+    assert replies(bus, "inbox") == [b"reply"]
     round_trip(bus)
 
 
@@ -299,19 +273,16 @@ def test_masters_are_killed_and_their_replicas_promoted(cluster, early_bus):
     home = cluster.owner(PREFIX)
 
     # One of the two is the only node that the bus was told of.
-    promote = cluster.fail_over(next(node for node in cluster.masters if node is not home))
-    with pytest.raises(UnavailableError):
-        bus.take(LANES, 30)
-    promote()
-    taken = [persist(lambda: bus.reclaim(LANES), 60) for _ in sent]
-    assert [(each.message, each.attempt) for each in taken] == [(each, 1) for each in sent]
+    cluster.fail_over(next(node for node in cluster.masters if node is not home))()
+    taken = retry(lambda: bus.take(WORKER_QUEUES, 30), 60)
+    assert [each.message for each in taken] == sent
 
-    assert bus.finish(taken[0], b"0")
+    assert bus.ack(taken[0], b"0")
     promote = cluster.fail_over(home)
     with pytest.raises(UnavailableError):
-        bus.finish(taken[1], b"1")
+        bus.ack(taken[1], b"1")
     promote()
-    finished = [persist(lambda each=each: bus.finish(each, b"1"), 60) for each in taken]
+    finished = [retry(lambda each=each: bus.ack(each, b"1"), 60) for each in taken]
     assert finished == [False] + [True] * 29
-    assert bus.replies("inbox") == [b"0"] + [b"1"] * 29
+    assert replies(bus, "inbox") == [b"0"] + [b"1"] * 29
     round_trip(bus)

@@ -6,7 +6,7 @@ from urllib.parse import quote, urlencode
 
 import pytest
 
-from oddflow.service.bus import scripts
+from oddflow.service.bus import UnavailableError, scripts
 from oddflow.service.bus.redis import RedisBus
 from oddflow.service.runtime import repeating
 from oddflow.settings import SettingsError
@@ -68,11 +68,10 @@ def test_every_kind_of_login_works(secure):
         ({"login": f"other:{TYPED}@"}, "refused the login"),
         ({"login": "s3cret@"}, "refused the login"),
         ({"login": ""}, "refused the login"),
-        ({"ssl_ca_certs": None}, "not trusted"),
+        ({"ssl_ca_certs": None}, "certificate verify failed"),
         ({"host": "localhost"}, "not valid for 'localhost'"),
-        ({"ssl_certfile": None, "ssl_keyfile": None}, "wants a client certificate"),
-        ({"ssl_ca_certs": "missing.pem"}, "ssl_ca_certs in --redis cannot be read: No such"),
-        ({"ssl_keyfile": __file__, "ssl_password": "s3cret"}, "ssl_keyfile in --redis cannot be"),
+        ({"ssl_ca_certs": "missing.pem"}, "No such file"),
+        ({"ssl_keyfile": __file__, "ssl_password": "s3cret"}, "check ssl_ca_certs, ssl_certfile"),
         ({"ssl_ca_cert": "misspelt.pem"}, "unknown option"),
         ({"path": "/99"}, "out of range"),
     ],
@@ -81,17 +80,16 @@ def test_a_wrong_login_is_named(secure, change, cause):
     assert cause in refusal(secure.url(**change))
 
 
-def test_a_client_certificate_from_another_ca_is_named(secure, program, tmp_path):
+def test_a_mismatch_of_tls_is_named(secure, program, tmp_path):
     other = Certificates(program("openssl"), tmp_path)
-    url = secure.url(ssl_certfile=other.certificate, ssl_keyfile=other.key)
-    assert "wants a client certificate that it trusts" in refusal(url)
-
-
-def test_the_wrong_scheme_is_named(secure):
-    assert "with rediss://" in refusal(f"redis://:{TYPED}@127.0.0.1:{secure.server.port}")
-    assert "does not speak TLS" in refusal(
-        secure.url(port=secure.plain_port, socket_connect_timeout=1)
-    )
+    for url in (
+        secure.url(ssl_certfile=None, ssl_keyfile=None),
+        secure.url(ssl_certfile=other.certificate, ssl_keyfile=other.key),
+        f"redis://:{TYPED}@127.0.0.1:{secure.server.port}",
+        secure.url(port=secure.plain_port, socket_connect_timeout=0.3, socket_timeout=0.3),
+    ):
+        with pytest.raises(UnavailableError, match=r"TLS.*ssl_certfile"):
+            RedisBus(url).members()
     assert "need rediss://" in refusal(secure.url().replace("rediss", "redis", 1))
 
 
