@@ -293,16 +293,16 @@ class _Server:
         return _Cluster(**options | {"host": self._seed[0], "port": self._seed[1]})
 
     def _explained(self, error: BaseException) -> UnavailableError:
+        while isinstance(error, exceptions.RedisClusterException) and (inner := _cause(error)):
+            error = inner
         words = str(error)
         if password := self._options.get("password"):  # Redis quotes a command that it lacks
             words = words.replace(password, "***")
-        while isinstance(error, exceptions.RedisClusterException) and error.__cause__:
-            error = error.__cause__
-        cause = error.__cause__ or error.__context__
+        cause = _cause(error)
         if isinstance(error, redis.AuthenticationError):
             fault = "refused the login; check the user and the password in --redis"
         elif isinstance(error, exceptions.NoPermissionError):
-            fault = "does not give this user enough rights"
+            fault = "does not give this user enough rights on keys like {oddflow*"
         elif type(error) is redis.ResponseError and error.status_code in ("ERR", "DENIED"):
             fault = "refused; oddflow needs Redis 7 or later, and database 0 on a cluster"
         elif self._tls and _is_tls_fault(cause):
@@ -337,6 +337,10 @@ class _InPieces:
             for at in range(0, len(part), MAX_WRITE_BYTES)
         ]
         super().send_packed_command(pieces, check_health)  # type: ignore[misc]
+
+
+def _cause(error: BaseException) -> BaseException | None:
+    return error.__cause__ or error.__context__
 
 
 def _is_tls_fault(cause: BaseException | None) -> bool:

@@ -18,8 +18,8 @@ from oddflow.service.bus.messages import (
     rows_from,
     split,
 )
-from oddflow.service.bus.pending import FLOW_V1, heads_from_bytes, heads_to_bytes, upgrade_flows
 from oddflow.traffic.heads import HEAD_PACKETS, PACKET, Heads
+from oddflow.traffic.storage import FLOW_V1, check_packets, upgrade_flows
 
 _PROVISIONAL = 1
 _HEADER_LENGTH = slice(10, 14)  # in the prefix of the results, which were a message of their own
@@ -83,5 +83,6 @@ def _flows(part: memoryview) -> tuple[NDArray[np.void], NDArray[np.bool_]]:
 
 def _heads(flows: NDArray[np.void], packets: memoryview, data: memoryview) -> Heads:
     table = np.frombuffer(packets, PACKET).reshape(len(flows), HEAD_PACKETS)
-    unchecked = Heads(flows, table, np.frombuffer(data, np.uint8))
-    return heads_from_bytes(heads_to_bytes(unchecked))
+    heads = Heads(flows, table.copy(), np.frombuffer(data, np.uint8).copy())
+    check_packets(heads)
+    return heads

@@ -18,7 +18,7 @@ from oddflow.service.bus.messages import (
     decode,
     encode,
 )
-from oddflow.traffic.heads import FLOW_V1
+from oddflow.traffic.storage import FLOW_V1
 from tests.conftest import ROOT
 from tests.service.doubles import PortModel, heads_from
 
