@@ -21,7 +21,12 @@ from oddflow.errors import OddflowError
 from oddflow.models.presets import PRESETS
 from oddflow.models.results import DETECTORS, UNJUDGED, Results
 from oddflow.traffic.heads import Heads
-from oddflow.traffic.storage import flows_from_bytes, flows_to_bytes, heads_from_bytes, heads_to_bytes
+from oddflow.traffic.storage import (
+    flows_from_bytes,
+    flows_to_bytes,
+    heads_from_bytes,
+    heads_to_bytes,
+)
 
 if TYPE_CHECKING:
     import polars as pl
