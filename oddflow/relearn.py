@@ -1,7 +1,7 @@
-"""The process in which a running service trains: `python -m oddflow.relearn FOLDER`.
+"""The process in which a running service trains: `python -m oddflow.relearn FOLDER DEVICE`.
 
-The folder holds the lesson and the plan, and gets the model. Each line of output is a Report.
-The process ends when its standard input closes, so it does not outlive the service.
+The folder holds the training set and the plan, and gets the model. Each line of output is a
+Report. The process ends when its standard input closes, so it does not outlive the service.
 """
 
 from __future__ import annotations
@@ -16,30 +16,33 @@ from typing import TYPE_CHECKING
 from oddflow.errors import OddflowError
 
 if TYPE_CHECKING:
-    from oddflow.service.monitor.learning.lesson import Lesson, Plan, Report
+    from oddflow.service.monitor.learning.training_job import Plan, Report
+    from oddflow.service.monitor.learning.training_set import TrainingSet
 
 NICENESS = 10
 # Where each network's training starts and ends in the whole. Calibration takes the rest.
 PARTS = {"disenmamba": (0.05, 0.6), "freeup": (0.6, 0.9)}
 
 
-def main(folder: Path) -> int:
+def main(folder: Path, device: str) -> int:
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    _give_way()  # before the imports, which are work too, and start threads of their own
+    _lower_priority()  # before the imports, which are work too, and start threads of their own
 
     from oddflow.models.engines import choose_device
     from oddflow.models.folder import MANIFEST
-    from oddflow.service.monitor.learning.lesson import MODEL, PLAN, RIVAL, Lesson, Plan, Report
+    from oddflow.service.monitor.learning import training_job as job
+    from oddflow.service.monitor.learning.training_set import TrainingSet
 
     try:
-        plan, lesson = Plan.model_validate_json((folder / PLAN).read_bytes()), Lesson.read(folder)
-        device = choose_device("auto")
-        if not (folder / MODEL / MANIFEST).exists():  # or only the trial was interrupted
-            _train(folder / MODEL, plan, lesson, device)
-        if (folder / RIVAL).exists():
-            _try_out(folder, plan, lesson, device)
+        device = choose_device(device)
+        plan = job.Plan.model_validate_json((folder / job.PLAN).read_bytes())
+        flows = TrainingSet.read(folder / job.TRAINING_SET)
+        if not (folder / job.MODEL / MANIFEST).exists():  # or only the trial was interrupted
+            _train(folder / job.MODEL, plan, flows, device)
+        if (folder / job.CURRENT).exists():
+            _compare(folder, plan, flows, device)
     except (OddflowError, OSError) as error:
-        _say(Report(error=str(error)))
+        _say(job.Report(error=str(error)))
         return 1
     return 0
 
@@ -50,17 +53,17 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _give_way() -> None:
-    """To scoring, both for the processor and when memory runs out."""
+def _lower_priority() -> None:
+    """Scoring goes first, both for the processor and when memory runs out."""
     if os.name == "posix":
         os.nice(NICENESS)
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _train(out: Path, plan: Plan, lesson: Lesson, device: str) -> None:
+def _train(out: Path, plan: Plan, flows: TrainingSet, device: str) -> None:
     from oddflow.models.presets import PRESETS
-    from oddflow.service.monitor.learning.lesson import Report
+    from oddflow.service.monitor.learning.training_job import Report
     from oddflow.training.sample import Sample
     from oddflow.training.train import Trainer, Watcher
 
@@ -72,19 +75,20 @@ def _train(out: Path, plan: Plan, lesson: Lesson, device: str) -> None:
         if (done := round(start + (end - start) * step / steps, 2)) > said:
             _say(Report(progress=(said := done)))
 
-    sample = Sample(lesson.heads, lesson.flows_seen, habits=lesson.habits)
+    sample = Sample(flows.heads, flows.flows_seen, habits=flows.habits)
     trainer = Trainer(sample, PRESETS["default"], plan.seed, device, plan.effort)
     trainer.train(out, Watcher(lambda text: _say(Report(note=text)), progress))
 
 
-def _try_out(folder: Path, plan: Plan, lesson: Lesson, device: str) -> None:
+def _compare(folder: Path, plan: Plan, flows: TrainingSet, device: str) -> None:
     from oddflow.files import replace_file
     from oddflow.models.model import load
     from oddflow.models.results import Thresholds
-    from oddflow.service.monitor.learning.lesson import MODEL, RIVAL, TRIAL, Flagged, Trial
+    from oddflow.service.monitor.learning.training_job import CURRENT, MODEL, TRIAL
+    from oddflow.service.monitor.learning.training_set import Flagged, Trial
     from oddflow.traffic.heads import Heads
 
-    models = [load(folder / name, device) for name in (RIVAL, MODEL)]
+    models = [load(folder / name, device) for name in (CURRENT, MODEL)]
     thresholds = Thresholds(plan.false_alarm_rate)
 
     def flagged(heads: Heads) -> Flagged:
@@ -97,9 +101,9 @@ def _try_out(folder: Path, plan: Plan, lesson: Lesson, device: str) -> None:
     trial = Trial(
         current=models[0].card.id,
         false_alarm_rate=plan.false_alarm_rate,
-        unseen=flagged(lesson.unseen),
-        confirmed=flagged(lesson.confirmed),
-        marked_normal=flagged(lesson.marked_normal),
+        unseen=flagged(flows.unseen),
+        confirmed=flagged(flows.confirmed),
+        marked_normal=flagged(flows.marked_normal),
     )
     replace_file(folder / TRIAL, trial.model_dump_json().encode())
 
@@ -109,4 +113,4 @@ def _say(report: Report) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2]))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import collections
 import threading
-from collections import Counter as Tally
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -28,9 +28,9 @@ from prometheus_client.registry import Collector
 
 from oddflow.models.results import DETECTORS, Results
 from oddflow.service.bus import Bus, UnavailableError
-from oddflow.service.counters import Books, Count
-from oddflow.service.runtime import bugs
-from oddflow.traffic.heads import is_flow, is_window
+from oddflow.service.bus.workers import ready_workers
+from oddflow.service.counters import FlowCounters
+from oddflow.service.runtime import bugs, log
 from oddflow.traffic.reasons import REASONS
 
 if TYPE_CHECKING:
@@ -61,18 +61,17 @@ class Metrics:
         self.skipped = self.counter("packets_skipped", "Packets that joined no flow.", "reason")
         for reason in REASONS.values():
             self.skipped.labels(reason)
-        self.books = Books(self)
+        self.flows = FlowCounters(self)
         self.early = self.counter("heads_early", "Heads sent early, as their pool was full.")
         self.lost_windows = self.counter("windows_unfinished", "Windows given up by a full pool.")
         self.evicted = self.counter("flows_evicted", "Open flows dropped from a full table.")
         self.resent = self.counter("batches_resent", "Batches that the bus had lost.")
 
-        self.scored = self.counter("flows_scored", "Flows given their final result.", "protocol")
-        self.provisional_scored = self.counter("provisional_scored", "Provisional results.")
+        self.scored = self.counter("flows_scored", "Flows scored.", "protocol")
         self.windows_scored = self.counter("windows_scored", "Later windows of long flows scored.")
         self.window_anomalies = self.counter("window_anomalies", "Anomalous later windows.")
         self.degraded = self.counter(
-            "flows_without_networks", "Tap flows that only the neighbour detector had time for."
+            "flows_without_networks", "Tap flows that the networks had no time for."
         )
         self.anomalies = self.counter(
             "anomalies", "Anomalous flows, by the detector that scored highest.",
@@ -91,6 +90,7 @@ class Metrics:
             "batch_flows", "Flows in one call of the model.", BATCH_FLOWS
         )
         self.batch_seconds = self.histogram("batch_seconds", "One call of the model.", SECONDS)
+        self.models_refused = self.counter("models_refused", "Damaged or unfit models.")
         self.model = self.gauge("model_info", "The model in use.", "model", "preset", "device")
 
         self.requests = self.histogram(
@@ -101,20 +101,18 @@ class Metrics:
         self.write_errors = self.counter("write_errors", "Failed writes of state.", "what")
 
     def count_scored(self, results: Results) -> None:
-        """Each flow counts once, by its final head. Other heads have counters of their own."""
-        final, odd = is_flow(results.flows), results.anomalous == 1
-        count = Count.of(results.flows)
-        self.provisional_scored.inc(count.provisional)
-        self.windows_scored.inc(count.windows)
-        self.window_anomalies.inc(int((odd & is_window(results.flows)).sum()))
-        self._scores.observe(results.score[final])
-        self.degraded.inc(int((np.isnan(results.scores[:, NETWORKS]).all(axis=1) & final).sum()))
+        """Each flow counts once, by its head. Later windows have counters of their own."""
+        first, odd = results.flows["window"] == 0, results.anomalous == 1
+        self.windows_scored.inc(int((~first).sum()))
+        self.window_anomalies.inc(int((odd & ~first).sum()))
+        self._scores.observe(results.score[first & np.isfinite(results.score)])
+        self.degraded.inc(int((np.isnan(results.scores[:, NETWORKS]).all(axis=1) & first).sum()))
         labels = _LABEL_OF_PROTOCOL[results.flows["proto"]]
-        for label, flows in enumerate(np.bincount(labels[final]).tolist()):
+        for label, flows in enumerate(np.bincount(labels[first]).tolist()):
             self.scored.labels(PROTOCOL_LABELS[label]).inc(flows)
-        odd &= final
+        odd &= first
         leaders = np.nan_to_num(results.scores[odd], nan=-np.inf).argmax(axis=1)
-        pairs = Tally(zip(leaders.tolist(), labels[odd].tolist(), strict=True))
+        pairs = collections.Counter(zip(leaders.tolist(), labels[odd].tolist(), strict=True))
         for (leader, label), flows in pairs.items():
             self.anomalies.labels(DETECTORS[leader], PROTOCOL_LABELS[label]).inc(flows)
 
@@ -128,6 +126,23 @@ class Metrics:
         self, name: str, text: str, buckets: tuple[float, ...], *labels: str
     ) -> Histogram:
         return Histogram(f"oddflow_{name}", text, labels, buckets=buckets, registry=self.registry)
+
+
+class Refusals:
+    """Logs and counts the refusal of a model once, however often it is tried."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._counter = metrics.models_refused
+        self.reasons: list[str] = []  # the last few, since a model was accepted
+
+    def add(self, error: Exception) -> None:
+        if (reason := str(error)) not in self.reasons:
+            log.error("a model was refused: %s", reason)
+            self._counter.inc()
+            self.reasons = [*self.reasons[-2:], reason]
+
+    def clear(self) -> None:
+        self.reasons = []
 
 
 class TrafficMeter:
@@ -200,6 +215,8 @@ class _BusCollector(Collector):
             for queue, depth in self._bus.depths().items():
                 depths.add_metric([queue], depth)
             yield depths
-            yield GaugeMetricFamily("oddflow_workers", "Ready workers.", len(self._bus.members()))
+            yield GaugeMetricFamily(
+                "oddflow_workers", "Ready workers.", len(ready_workers(self._bus))
+            )
             up = 1
         yield GaugeMetricFamily("oddflow_bus_up", "Whether the bus answers.", up)

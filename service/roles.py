@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from oddflow.service.bus import Bus, UnavailableError
-from oddflow.service.bus.connections import OwnConnections
+from oddflow.service.bus.members import OwnConnections
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.metrics import Metrics
 from oddflow.service.runtime import bugs, log, repeating
@@ -103,7 +103,7 @@ def working(worker: ScoringWorker, stop: threading.Event) -> Iterator[None]:
     """Score in a thread until the block ends. If the worker fails, `stop` is set."""
     leave = threading.Event()
     with suppress(UnavailableError):
-        worker.beat()  # so that a gateway in this process is ready from its first request
+        worker.heartbeat()  # so that a gateway in this process is ready from its first request
     with ThreadPoolExecutor(1, "scoring") as thread:
         running = thread.submit(worker.run, leave)
         running.add_done_callback(lambda _: stop.set())

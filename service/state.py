@@ -7,57 +7,78 @@ import os
 import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import count
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from uuid import uuid4
 
 from filelock import BaseFileLock, FileLock, Timeout
 from platformdirs import user_state_path
 
-from oddflow.files import replace_file
+from oddflow.files import PRIVATE
+from oddflow.service.runtime import log
+from oddflow.settings import SettingsError
 
 DEFAULT_STATE = user_state_path("oddflow")
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+# Long enough for a service that was told to stop to finish its requests and flush its alerts.
+LOCK_SECONDS = 20.0
+# What version 1 left readable to all who could enter the folder.
+_VERSION_1_FILES = (
+    *("alerts.sqlite*", "suppressions.json", "thresholds.json", "follow-*.json"),
+    *(f"{name}{below}" for name in ("baseline", "models", "training") for below in ("", "/**/*")),
+)
 
 
 def open_state(folder: Path | None) -> Path:
-    """Make the folder if it is missing. It says who talked to whom, so it is private."""
-    folder = folder or _free_default()
+    """Make the folder if it is missing. It says who talked to whom, so other users are kept out.
+
+    Its group keeps the rights that it was given, so that a log shipper can read eve.json.
+    """
+    folder = folder or DEFAULT_STATE
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.stat()
     # A shared folder, such as /tmp or a volume that belongs to another user, is not ours to close.
-    if os.name == "posix" and status.st_uid == os.getuid() and not status.st_mode & stat.S_ISVTX:
-        folder.chmod(0o700)
+    if not folder.stat().st_mode & stat.S_ISVTX:
+        _revoke(folder.resolve(), stat.S_IRWXO)
+    for pattern in _VERSION_1_FILES:
+        for path in folder.glob(pattern):
+            _revoke(path, stat.S_IRWXG | stat.S_IRWXO)
     with unless_full():
         tempfile.TemporaryFile(dir=folder).close()  # fail now, and not at the first alert
     return folder
 
 
-def try_lock(folder: Path) -> BaseFileLock | None:
-    """Only one process keeps its alerts and learning in a folder. None if another does."""
-    lock = FileLock(folder / "lock", thread_local=False)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        return None
-    return lock
+def _revoke(path: Path, rights: int) -> None:
+    with suppress(FileNotFoundError):  # a running service has deleted it
+        status = path.lstat()
+        ours = os.name == "posix" and status.st_uid == os.getuid()
+        if ours and status.st_mode & rights and not stat.S_ISLNK(status.st_mode):
+            path.chmod(stat.S_IMODE(status.st_mode) & ~rights)
 
 
-def identity(folder: Path) -> str:
-    """Tells this folder from all others, so that a restart is not taken for a second gateway."""
-    path = folder / "identity"
-    if path.exists():
-        return path.read_text()
-    name = uuid4().hex
-    with unless_full():  # then the next start has another name, and waits out this one's post
-        replace_file(path, name.encode())
-    return name
+def folder_lock(folder: Path) -> BaseFileLock:
+    """Only the process that holds it keeps its alerts and learning in the folder."""
+    return FileLock(folder / "lock", mode=PRIVATE, thread_local=False)
+
+
+def try_lock(lock: BaseFileLock, seconds: float = 0) -> bool:
+    with suppress(Timeout):
+        lock.acquire(seconds)
+    return lock.is_locked
+
+
+def wait_for_lock(lock: BaseFileLock) -> None:
+    if try_lock(lock):
+        return
+    folder = Path(lock.lock_file).parent
+    log.info("waiting for another oddflow to leave %s", folder)
+    if not try_lock(lock, LOCK_SECONDS):
+        raise SettingsError(
+            f"another oddflow is using {folder}: stop it, or give this one its own --state"
+        )
 
 
 @contextmanager
 def unless_full() -> Iterator[None]:
-    """For a write at the start, whose other faults are mistakes that the operator should hear of.
+    """For a write whose other faults are mistakes that the operator should hear of.
 
     A full disk will have room again, so the service goes on.
     """
@@ -66,15 +87,3 @@ def unless_full() -> Iterator[None]:
     except OSError as error:
         if error.errno not in DISK_FULL:
             raise
-
-
-def _free_default() -> Path:
-    """A second service of the same user has a folder of its own."""
-    for number in count(1):
-        folder = DEFAULT_STATE if number == 1 else DEFAULT_STATE.with_name(f"oddflow-{number}")
-        if not folder.exists():
-            break
-        if lock := try_lock(folder):
-            lock.release()
-            break
-    return folder

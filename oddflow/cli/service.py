@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from oddflow.cli.options import TokenOption, TzspPortsOption, traffic_options
+from oddflow.cli.options import Device, DeviceOption, TokenOption, TzspPortsOption, traffic_options
 from oddflow.cli.service_options import (
     LOOPBACK,
     GatewayOptions,
@@ -20,7 +20,6 @@ from oddflow.cli.service_options import (
 )
 from oddflow.errors import OddflowError
 from oddflow.service.capture.options import TapOptions, check_tap
-from oddflow.service.gateway.limits import MEBIBYTE
 from oddflow.service.monitor.alerts.options import AlertOptions
 from oddflow.service.monitor.learning.options import LearningOptions
 from oddflow.service.monitor.outputs.options import OutputOptions
@@ -29,11 +28,12 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from oddflow.service.bus import Bus
-    from oddflow.service.bus.connections import OwnConnections
-    from oddflow.service.capture.live import Tap
+    from oddflow.service.bus.members import OwnConnections
+    from oddflow.service.capture.tap import Tap
     from oddflow.service.gateway.core import Gateway
     from oddflow.service.http import Listener
     from oddflow.service.metrics import Metrics
+    from oddflow.service.monitor.loop import MonitorOptions
     from oddflow.service.worker.loop import ScoringWorker
 
 
@@ -57,13 +57,18 @@ def serve(
     from oddflow.service import roles
     from oddflow.service.gateway.app import answering
     from oddflow.service.http import Listener
+    from oddflow.service.monitor.loop import MonitorOptions
     from oddflow.service.state import open_state
 
     listener = Listener.bind(http.host, http.port, http.token)
     bus, metrics = roles.start(redis)
     state = open_state(http.state)
     own = roles.own_connections(bus, outputs.receivers())
-    front = _gateway(bus, metrics, state, http, alerting, learning, outputs)
+    options = MonitorOptions(alerting, outputs, learning, scoring.device)
+    front = _gateway(bus, redis, metrics, state, http, options)
+    if redis is None and scoring.model is None:  # no other worker can have `--model`
+        with front.monitor.control.changing() as registry:
+            registry.remove_given()
     reader = _tap(bus, metrics, own, tap, pipes, state, http.tzsp_ports, math.inf)
     scorer = _worker(bus, metrics, scoring)
     failure = None
@@ -85,16 +90,19 @@ def gateway(
     alerting: AlertOptions,
     outputs: OutputOptions,
     http: GatewayOptions,
+    device: DeviceOption = Device.auto,
 ) -> None:
     """Answer HTTP, keep alerts and learn, for workers on Redis."""
     from oddflow.service import roles
     from oddflow.service.gateway.app import answering
     from oddflow.service.http import Listener
+    from oddflow.service.monitor.loop import MonitorOptions
     from oddflow.service.state import open_state
 
     listener = Listener.bind(http.host, http.port, http.token)
     bus, metrics = roles.start(redis)
-    front = _gateway(bus, metrics, open_state(http.state), http, alerting, learning, outputs)
+    options = MonitorOptions(alerting, outputs, learning, device)
+    front = _gateway(bus, redis, metrics, open_state(http.state), http, options)
     own = roles.own_connections(bus, outputs.receivers())
     with roles.in_service(own) as stop, answering(front, listener):
         stop.wait()
@@ -156,23 +164,25 @@ def capture(
 
     from oddflow.cli.tables import show_summary
     from oddflow.service import roles
-    from oddflow.service.bus.workers import Fleet
+    from oddflow.service.bus.workers import Workers
+    from oddflow.service.capture.files import read_files
     from oddflow.service.capture.pipe import is_live
-    from oddflow.service.capture.worker import CaptureWorker
 
     listener = _metrics_listener(host, metrics_port, token)
     bus, metrics = roles.start(redis)
     own, traffic = roles.own_connections(bus), traffic_options(tzsp_ports)
-    reader: Tap | CaptureWorker | None = None
+    reader = None
     if tap.live or not paths or (len(paths) == 1 and is_live(paths[0], started_ns, traffic)):
         patience = math.inf if wait is None else wait
         reader = _tap(bus, metrics, own, tap, paths, state, tzsp_ports, patience)
-    reader = reader or CaptureWorker(bus, metrics, paths, traffic, wait)
     with roles.in_service(own) as stop:
-        if not isinstance(reader, CaptureWorker):
+        if reader:
             reader.open()
-        with _reporting(listener, metrics, lambda: Fleet.on(bus)):
-            show_summary(reader.run(stop))
+        with _reporting(listener, metrics, lambda: Workers.on(bus)):
+            if reader:
+                show_summary(reader.run(stop))
+            else:
+                show_summary(read_files(bus, metrics, paths, traffic, tap.sensor, wait, stop))
 
 
 def _tap(
@@ -187,39 +197,35 @@ def _tap(
 ) -> "Tap | None":
     if not (options.interface or options.follow or pipes):
         return None
-    from oddflow.service.capture.choice import source_for
-    from oddflow.service.capture.live import Tap
+    from oddflow.service.capture.tap import open_tap
 
-    traffic = traffic_options(tzsp_ports)
-    source = source_for(options, pipes, state, metrics, traffic)
-    return Tap(bus, metrics, source, own, traffic, options.buffer_mib * MEBIBYTE, patience)
+    return open_tap(bus, metrics, own, options, pipes, state, traffic_options(tzsp_ports), patience)
 
 
 def _gateway(
     bus: "Bus",
+    redis: str | None,
     metrics: "Metrics",
     state: Path,
     http: GatewayOptions,
-    alerting: AlertOptions,
-    learning: LearningOptions,
-    outputs: OutputOptions,
+    options: "MonitorOptions",
 ) -> "Gateway":
     from oddflow.service.gateway.core import Gateway
     from oddflow.service.monitor.loop import Monitor
 
-    monitor = Monitor(bus, state, metrics, alerting, learning, outputs)
-    front = Gateway(bus, state, metrics, traffic_options(http.tzsp_ports), http.limits, monitor)
+    monitor = Monitor(bus, redis, state, metrics, options)
+    front = Gateway(bus, metrics, traffic_options(http.tzsp_ports), http.limits, monitor)
     front.warm_up()
     return front
 
 
 def _worker(bus: "Bus", metrics: "Metrics", scoring: ScoringOptions) -> "ScoringWorker":
     from oddflow.models.results import DEFAULT_FALSE_ALARM_RATE
-    from oddflow.service.worker.loader import ModelSupply
+    from oddflow.service.worker.loader import Loader
     from oddflow.service.worker.loop import ScoringWorker
 
-    supply = ModelSupply(bus, metrics, scoring.model, scoring.device.value, scoring.onnx_cuda)
-    return ScoringWorker(bus, supply, scoring.false_alarm_rate or DEFAULT_FALSE_ALARM_RATE, metrics)
+    loader = Loader(bus, metrics, scoring.model, scoring.device, scoring.onnx_cuda)
+    return ScoringWorker(bus, loader, scoring.false_alarm_rate or DEFAULT_FALSE_ALARM_RATE, metrics)
 
 
 def _metrics_listener(host: str, port: int | None, token: str | None) -> "Listener | None":

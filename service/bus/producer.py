@@ -19,7 +19,7 @@ import numpy as np
 from oddflow.errors import OddflowError
 from oddflow.service.bus import Ack, Bus, Message, OverloadError, Queue, UnavailableError
 from oddflow.service.bus.messages import HeadBatch, Origin, RecordBatch, Reply, decode, encode
-from oddflow.service.bus.workers import Fleet as Workers
+from oddflow.service.bus.workers import Workers
 from oddflow.service.counters import ABANDONED, DEAD_LETTER, LOST, Count
 from oddflow.service.metrics import Metrics
 from oddflow.service.runtime import RETRY_SECONDS, ErrorLog, log, retry
@@ -162,7 +162,7 @@ class Producer:
         self.last_failure = ""
         self.unstored_records = 0  # on the monitor's queue, and no longer kept here
         self._bus = bus
-        self._counters = metrics.books
+        self._counters = metrics.flows
         self._resent = metrics.resent
         self._feed = feed
         self._queue = queue
@@ -246,7 +246,7 @@ class Producer:
     def _watch_workers(self) -> None:
         if time.monotonic() > self._workers_due:
             self.workers = Workers.on(self._bus)
-            speed = min(worker.flows_per_second for worker in self.workers.workers)
+            speed = min(worker.flows_per_second for worker in self.workers.all)
             flows = MAX_BATCH_FLOWS if self._live else int(speed * BATCH_SECONDS)
             self._batch_flows = min(max(flows, MIN_BATCH_FLOWS), MAX_BATCH_FLOWS)
             self._workers_due = time.monotonic() + WORKERS_SECONDS
@@ -311,7 +311,7 @@ class Producer:
             )
 
     def _send(self) -> None:
-        workers = len(self.workers.workers) if self.workers else 1
+        workers = len(self.workers.all) if self.workers else 1
         window = BATCHES_FOR_EACH_WORKER * workers * self._batch_flows
         unscored = 0  # heads before this batch
         for batch in self._kept.values():

@@ -1,43 +1,41 @@
-"""The scoring workers, as the other roles see them through the bus."""
+"""The scoring workers, as the other roles see them by their heartbeats."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, ValidationError
 
+from oddflow.models.card import ModelCard
 from oddflow.service.bus import Bus, UnavailableError
-from oddflow.service.bus.choice import Offer
+from oddflow.service.bus.control import ControlReader, GivenModel, Quota, Rate
 
 
-class Stock(BaseModel):
-    """The models that a worker holds, and those that it would not take."""
-
-    offer: Offer = Offer()
-    models: list[str] = []
-    refused: list[str] = []  # the reasons
-    unfit_choice: int | None = None  # `changed_ns` of a choice whose model does not run here
+class LoaderStatus(BaseModel):
+    given: GivenModel | None = None
+    refused: list[str] = []  # why models were refused, since the last good one
+    unfit: str | None = None  # the ID of a whole model that does not run on this worker
 
 
 class WorkerStatus(BaseModel):
-    """What a ready worker announces."""
+    """The heartbeat of a ready worker."""
 
     name: str
     started_at: float  # Unix time
     device: str
-    card: dict[str, Any]  # its ModelCard
-    snap_bytes: PositiveInt
-    least_snap_bytes: PositiveInt  # less after a swap: the earlier model takes such batches
-    model: str
-    false_alarm_rate: float  # from its settings
+    card: ModelCard
+    false_alarm_rate: Rate  # from its settings
     flows_per_second: float
-    stock: Stock = Stock()
+    loader: LoaderStatus = LoaderStatus()
+
+    @property
+    def model(self) -> str:
+        return self.card.id
 
 
 def ready_workers(bus: Bus) -> list[WorkerStatus]:
-    """Oldest first. Those whose status another version of oddflow wrote are left out."""
+    """Oldest first. One whose status cannot be read, as from another version, is left out."""
     workers = []
     for status in bus.members():
         with suppress(ValidationError):
@@ -45,32 +43,27 @@ def ready_workers(bus: Bus) -> list[WorkerStatus]:
     return sorted(workers, key=lambda worker: worker.started_at)
 
 
+def backlog_quota(bus: Bus) -> Quota | None:
+    """How much a followed folder may send now. None, for no limit, once its flows are judged."""
+    workers = ready_workers(bus)
+    if workers and all(worker.card.calibrated for worker in workers):
+        return None
+    return ControlReader(bus).read().quota
+
+
 @dataclass(frozen=True)
-class Fleet:
-    workers: list[WorkerStatus]  # never empty
+class Workers:
+    all: list[WorkerStatus]  # never empty
 
     @staticmethod
-    def on(bus: Bus) -> Fleet:
+    def on(bus: Bus) -> Workers:
         """Raises UnavailableError when no worker is ready."""
-        try:
-            workers = [WorkerStatus.model_validate_json(status) for status in bus.members()]
-        except ValidationError:
-            raise UnavailableError("a worker runs another version of oddflow") from None
-        if not workers:
-            raise UnavailableError("no scoring worker is ready")
-        return Fleet(sorted(workers, key=lambda worker: worker.started_at))
+        if workers := ready_workers(bus):
+            return Workers(workers)
+        why = ": one runs another version of oddflow" if bus.members() else ""
+        raise UnavailableError(f"no scoring worker is ready{why}")
 
     @property
     def newest(self) -> WorkerStatus:
-        """While workers are being replaced, this one has the model that will stay."""
-        return self.workers[-1]
-
-    @property
-    def snap_bytes(self) -> int:
-        """How much of each packet a producer should keep."""
-        return max(worker.snap_bytes for worker in self.workers)
-
-    @property
-    def least_snap_bytes(self) -> int:
-        """How much it must have kept, for every worker to take the batch."""
-        return max(worker.least_snap_bytes for worker in self.workers)
+        """While workers are being replaced, this one has the settings that will stay."""
+        return self.all[-1]

@@ -50,7 +50,7 @@ class Buffer:
         self.error: Exception | None = None
         self.shed_flows = 0
         self._max_bytes = max_bytes
-        self._counters = metrics.books
+        self._counters = metrics.flows
         self._established_shed = metrics.counter(
             "established_flows_shed", "Shed flows that were more than an attempt."
         )

@@ -16,7 +16,7 @@ from oddflow.service.bus.messages import SNAP_BYTES, Origin
 from oddflow.service.bus.pending import take_records
 from oddflow.service.bus.producer import Producer, segments
 from oddflow.service.bus.summary import ResultSummary
-from oddflow.service.bus.workers import Fleet as Workers
+from oddflow.service.bus.workers import Workers
 from oddflow.service.capture.tap import FLUSH_SECONDS
 from oddflow.service.metrics import Metrics, TrafficMeter
 from oddflow.service.runtime import log, retry
@@ -48,7 +48,7 @@ def read_files(
     producer = Producer(
         bus, metrics, feed, Queue.FILE, Origin.FILE, patience=patience, sensor=sensor
     )
-    results = ResultSummary(worker.model, worker.card["calibrated"])
+    results = ResultSummary(worker.model, worker.card.calibrated)
     for reply in producer.replies(stop.is_set):
         results.add(reply.results, reply.model)
     producer.hand_over(FLUSH_SECONDS)

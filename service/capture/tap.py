@@ -35,6 +35,7 @@ from oddflow.service.bus.producer import (
     Segment,
     bytes_of,
 )
+from oddflow.service.bus.workers import backlog_quota
 from oddflow.service.capture.buffer import Buffer
 from oddflow.service.capture.folder import Folder
 from oddflow.service.capture.health import ATTEMPT, Health, classify
@@ -51,7 +52,7 @@ from oddflow.traffic.heads import Heads, is_flow
 from oddflow.traffic.options import MIB, TrafficOptions
 from oddflow.traffic.stream import FlowStream, Summary
 
-from oddflow.service.bus.pending import backlog_quota, take_records, time_of  # isort: skip
+from oddflow.service.bus.pending import take_records, time_of  # isort: skip
 
 # How long a tap that was told to stop keeps trying to put its last flows on the bus.
 FLUSH_SECONDS = 15.0
@@ -190,7 +191,7 @@ class Tap(ABC):
             self._dropped.labels(reason).inc(total - self._counted_drops[reason])
             self._counted_drops[reason] = total
         if workers := self._producer and self._producer.workers:
-            self._health.see_cuts(self._sieve.cuts, workers.newest.card["snap_bytes"])
+            self._health.see_cuts(self._sieve.cuts, workers.newest.card.snap_bytes)
         return summary
 
     def _meet(self) -> None:
@@ -281,7 +282,7 @@ class _LiveTap(Tap):
 
     def _count_opened(self) -> None:
         opened = self._count().opened_flows
-        self._metrics.books.open(opened - self._opened)
+        self._metrics.flows.open(opened - self._opened)
         self._opened = opened
 
     def _add_records(self, ended: bool) -> None:

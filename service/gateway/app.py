@@ -11,15 +11,14 @@ from fastapi.responses import Response, StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
 from oddflow.lines import JSON_LINES
-from oddflow.models.results import DETECTORS
-from oddflow.service.bus.taps import TapStatus, taps_on
+from oddflow.service.bus.members import TapStatus, taps_on
 from oddflow.service.gateway import schemas
 from oddflow.service.gateway.alerts import alert_routes
 from oddflow.service.gateway.console import console_routes
 from oddflow.service.gateway.core import Gateway
 from oddflow.service.gateway.jobs import Job
-from oddflow.service.gateway.models import model_routes
-from oddflow.service.gateway.routing import CAPTURE_BODY, json_body, problems, read_json
+from oddflow.service.gateway.models import model_routes, threshold_routes
+from oddflow.service.gateway.routing import CAPTURE_BODY, problems
 from oddflow.service.gateway.spool import IN_MEMORY_BYTES
 from oddflow.service.gateway.uploads import Chunk, in_thread, read_upload
 from oddflow.service.http import (
@@ -40,16 +39,23 @@ def answering(gateway: Gateway, listener: Listener) -> Iterator[None]:
 
 
 def gateway_app(gateway: Gateway) -> FastAPI:
-    app = base_app(gateway.metrics, gateway.fleet)
+    app = base_app(gateway.metrics, gateway.workers)
     _add_score(app, gateway)
-    _add_thresholds(app, gateway)
-    for routes in (alert_routes, model_routes, console_routes):
+    for routes in (threshold_routes, alert_routes, model_routes, console_routes):
         app.include_router(routes(gateway))
 
     @app.get("/taps", responses=problems(503))
     def read_taps() -> list[TapStatus]:
         """The interfaces, pipes and folders that are being read now."""
         return taps_on(gateway.bus)
+
+    @app.post("/monitor/takeover", status_code=204, responses=problems(503, 507))
+    def take_over() -> None:
+        """Make this gateway the monitor, with the history, rules and baseline of its own folder.
+
+        The model and the thresholds in use stay. The monitor so far stands by from then on.
+        """
+        gateway.monitor.take_over()
 
     return app
 
@@ -87,8 +93,20 @@ def _add_score(app: FastAPI, gateway: Gateway) -> None:
                 "alerts. The first chunk decides."
             ),
         ] = True,
+        skip_damaged: Annotated[
+            bool,
+            Query(
+                description="A file that is no capture, or is damaged, costs only the rest of "
+                "that file, and the summary notes it."
+            ),
+        ] = False,
     ) -> Response:
-        """Score a capture: pcap or pcapng, plain, gzip or zstd, raw or multipart."""
+        """Score a capture: pcap or pcapng, plain or compressed, raw or multipart.
+
+        To send one in chunks, cut it anywhere. Give each chunk the same `stream` and the next
+        `seq`, from 0, and the last one `final=true`. Each reply has the flows that are ready by
+        then. After a timeout, 429 or 503, send the same chunk again.
+        """
         started, status = time.monotonic(), 200
         try:
             if stream is None and seq is not None:
@@ -97,7 +115,7 @@ def _add_score(app: FastAPI, gateway: Gateway) -> None:
                 await run_in_threadpool(gateway.check_ready, stream)
                 files = await read_upload(request, gateway.limits.upload_bytes)
                 ends = final or stream is None
-                chunk = Chunk(files, ends, seq, ends_file, false_alarm_rate, alerts)
+                chunk = Chunk(files, ends, seq, ends_file, false_alarm_rate, alerts, skip_damaged)
                 work = partial(gateway.score, stream, chunk)
                 return _reply(request, await in_thread(gateway.threads, request, work))
         except Exception as error:
@@ -120,41 +138,3 @@ def _reply(request: Request, job: Job) -> Response:
     if job.size < IN_MEMORY_BYTES:
         return Response(b"".join(parts), media_type=kind)
     return StreamingResponse(parts, media_type=kind)
-
-
-def _add_thresholds(app: FastAPI, gateway: Gateway) -> None:
-    @app.get("/thresholds", responses=problems(503))
-    def read_thresholds() -> schemas.ThresholdsInUse:
-        """What flows are judged by."""
-        worker = gateway.fleet().newest
-        used = gateway.thresholds.sync().apply(worker.model, worker.false_alarm_rate)
-        return schemas.ThresholdsInUse(
-            false_alarm_rate=used.false_alarm_rate, thresholds=dict(used.raw)
-        )
-
-    def change(wanted: schemas.ThresholdsChange) -> schemas.ThresholdsInUse:
-        worker = gateway.fleet().newest
-        raw = wanted.thresholds or {}
-        names = ["score", *(name for name in DETECTORS if name in worker.card["detectors"])]
-        if unknown := sorted(raw.keys() - names):
-            known = ", ".join(names)
-            raise RequestError(422, f"this model has no {unknown[0]!r}; it has {known}")
-        rate = wanted.false_alarm_rate or gateway.thresholds.sync().false_alarm_rate
-        gateway.thresholds.set(rate, raw, worker.model)
-        return read_thresholds()
-
-    @app.put(
-        "/thresholds",
-        responses=problems(422, 503),
-        openapi_extra=json_body(schemas.ThresholdsChange),
-    )
-    async def set_thresholds(request: Request) -> schemas.ThresholdsInUse:
-        """Set a rate, or raw thresholds, for every worker. This outlasts a restart."""
-        wanted = await read_json(request, schemas.ThresholdsChange)
-        return await run_in_threadpool(change, wanted)
-
-    @app.delete("/thresholds", responses=problems(503))
-    def reset_thresholds() -> schemas.ThresholdsInUse:
-        """Go back to the rate in the workers' settings."""
-        gateway.thresholds.set(None, {}, gateway.fleet().newest.model)
-        return read_thresholds()

@@ -7,28 +7,29 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from oddflow.models.hosts import watch
-from oddflow.service.bus import ALERTING_LANES, Bus, OverloadError, Queue, UnavailableError
+from oddflow.models.results import Thresholds
+from oddflow.service.bus import MONITORED_QUEUES, Bus, OverloadError, Queue, UnavailableError
+from oddflow.service.bus.control import ControlReader
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.bus.thresholds import ThresholdStore
-from oddflow.service.bus.workers import Fleet
+from oddflow.service.bus.workers import Workers
 from oddflow.service.gateway.jobs import Backend, Capture, Job
 from oddflow.service.gateway.limits import Limits
 from oddflow.service.gateway.streams import Streams
 from oddflow.service.gateway.uploads import Chunk
 from oddflow.service.metrics import Metrics
 from oddflow.service.monitor.loop import Monitor
-from oddflow.service.runtime import persist, repeating
+from oddflow.service.runtime import repeating, retry
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.records import flow_records
 from oddflow.traffic.stream import FlowStream
 
-CHORE_SECONDS = 0.5
+FLUSH_SECONDS = 0.5
 # At shutdown, requests that are running get this long to end.
 DRAIN_SECONDS = 4.0
 _ONE_PACKET = bytes.fromhex(
@@ -43,7 +44,6 @@ class Gateway:
     def __init__(
         self,
         bus: Bus,
-        state: Path,
         metrics: Metrics,
         traffic: TrafficOptions,
         limits: Limits,
@@ -54,7 +54,7 @@ class Gateway:
         self.limits = limits
         self.monitor = monitor
         self.traffic = traffic
-        self.thresholds = ThresholdStore(bus, state)
+        self._control = ControlReader(bus)
         self.threads = ThreadPoolExecutor(limits.requests, "request")
         self._backend = Backend(bus, metrics, limits.outage_seconds)
         self.streams = Streams(metrics, limits.streams, limits.stream_idle_seconds)
@@ -72,13 +72,10 @@ class Gateway:
     def running(self) -> Iterator[None]:
         """On the way out, open streams are flushed."""
         with self.monitor.running():
-            with (
-                repeating("keeping thresholds", self._keep_thresholds, CHORE_SECONDS),
-                repeating("flushing streams", self.streams.flush, CHORE_SECONDS),
-            ):
+            with repeating("flushing streams", self.streams.flush, FLUSH_SECONDS):
                 yield
             self.threads.shutdown()
-            persist(lambda: self.streams.flush(everything=True), self.limits.outage_seconds)
+            retry(lambda: self.streams.flush(everything=True), self.limits.outage_seconds)
             # What is left in Redis waits there for the next process.
             if isinstance(self.bus, MemoryBus):
                 self._wait_for_alerts()
@@ -86,12 +83,14 @@ class Gateway:
     def drain(self) -> None:
         self._stop_at = time.monotonic() + DRAIN_SECONDS
 
-    def fleet(self) -> Fleet:
-        """The workers. They have the operator's thresholds by the time this returns."""
-        fleet = Fleet.on(self.bus)
-        with suppress(OSError):  # a full disk must not stop scoring; the chore reports it
-            self.thresholds.drop_raw_unless({worker.model for worker in fleet.workers})
-        return fleet
+    def workers(self) -> Workers:
+        return Workers.on(self.bus)
+
+    def thresholds(self) -> Thresholds:
+        """Those of the current model, which a worker may still be loading."""
+        worker, control = self.workers().newest, self._control.read()
+        model = control.models.current.id if control.models.current else worker.model
+        return control.thresholds.apply(model, worker.false_alarm_rate)
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
@@ -105,15 +104,16 @@ class Gateway:
     def check_ready(self, stream: str | None) -> None:
         """Refuse before the upload. A repeat in a known stream needs no worker."""
         if stream is None or stream not in self.streams:
-            Fleet.on(self.bus)
+            self.workers()
 
     def score(self, stream: str | None, chunk: Chunk, client_left: Callable[[], bool]) -> Job:
         """Blocks until every flow of the chunk that can be scored yet has been."""
         if stream is None:
-            capture = self._new_capture(max_decompressed_bytes=self.limits.upload_bytes)
+            capture = self._new_capture(False, max_decompressed_bytes=self.limits.upload_bytes)
             with closing(Job(capture, chunk)) as job:
                 return self._run(job, client_left)
-        with self.streams.job(stream, chunk, self._new_capture) as (owner, job):
+        new_capture = partial(self._new_capture, chunk.alerts)
+        with self.streams.job(stream, chunk, new_capture) as (owner, job):
             self._run(job, client_left)
             owner.unseen = owner.unseen and client_left()
             return job
@@ -124,21 +124,14 @@ class Gateway:
             raise UnavailableError("the gateway stopped before every flow was scored")
         return job
 
-    def _new_capture(self, **limits: Any) -> Capture:
-        fleet = self.fleet()
-        options = replace(self.traffic, snap_bytes=fleet.snap_bytes, **limits)
-        return Capture(self._backend, options, fleet)
-
-    def _keep_thresholds(self) -> None:
-        self.thresholds.sync()
-        with suppress(UnavailableError):
-            self.fleet()
+    def _new_capture(self, alerts: bool, **limits: Any) -> Capture:
+        return Capture(self._backend, replace(self.traffic, **limits), alerts=alerts)
 
     def _wait_for_alerts(self) -> None:
         scored_at = time.monotonic()
-        while any((depths := self.bus.depths())[q] for q in (*ALERTING_LANES, Queue.FINDINGS)):
-            if any(depths[lane] for lane in ALERTING_LANES) and self.bus.members():
+        while any((depths := self.bus.depths())[q] for q in (*MONITORED_QUEUES, Queue.MONITOR)):
+            if any(depths[queue] for queue in MONITORED_QUEUES) and self.bus.members():
                 scored_at = time.monotonic()
             if time.monotonic() - scored_at > self.limits.outage_seconds:
                 raise UnavailableError("stopped before the last alerts could be written")
-            time.sleep(CHORE_SECONDS / 10)
+            time.sleep(FLUSH_SECONDS / 10)

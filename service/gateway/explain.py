@@ -12,6 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from oddflow.explanation import find_flow, head_explanation
 from oddflow.models.reasons import Explainer
 from oddflow.service.bus import UnavailableError
+from oddflow.service.bus.messages import SNAP_BYTES
 from oddflow.service.gateway.alerts import IncidentId
 from oddflow.service.gateway.core import Gateway
 from oddflow.service.gateway.routing import CAPTURE_BODY, problems
@@ -64,9 +65,9 @@ class Explanations:
 
     def _explainer(self) -> tuple[str, Explainer] | None:
         with suppress(UnavailableError):  # an incident's packets are shown during an outage too
-            model = self._gateway.fleet().newest.model
+            model = self._gateway.workers().newest.model
             if not self._latest or self._latest[0] != model:
-                contents = self._gateway.monitor.catalogue.contents(model)
+                contents = self._gateway.monitor.archives.contents(model)
                 neighbours = contents.neighbours if contents else None
                 self._latest = (model, Explainer(neighbours)) if neighbours else None
         return self._latest
@@ -76,7 +77,7 @@ def _heads(
     gateway: Gateway, files: Sequence[Spool], client_left: Callable[[], bool]
 ) -> Iterator[Heads]:
     """The heads that /score had, but not counted in the metrics a second time."""
-    snap_bytes, limit = gateway.fleet().snap_bytes, gateway.limits.upload_bytes
+    snap_bytes, limit = SNAP_BYTES, gateway.limits.upload_bytes
     options = replace(gateway.traffic, snap_bytes=snap_bytes, max_decompressed_bytes=limit)
     flows = FlowStream(options)
     for file in files:

@@ -17,7 +17,7 @@ from oddflow.service.bus.messages import SNAP_BYTES, Origin
 from oddflow.service.bus.pending import take_records
 from oddflow.service.bus.producer import POLL_SECONDS, Producer, Segment, segments
 from oddflow.service.bus.summary import ResultSummary
-from oddflow.service.bus.workers import Fleet as Workers
+from oddflow.service.bus.workers import Workers
 from oddflow.service.gateway.spool import ObjectSpool, Spool
 from oddflow.service.gateway.uploads import Chunk
 from oddflow.service.metrics import Metrics, TrafficMeter
@@ -56,7 +56,7 @@ class Capture:
         worker = Workers.on(backend.bus).newest
         self.backend = backend
         self.alerts = alerts
-        self.results = ResultSummary(worker.model, worker.card["calibrated"])
+        self.results = ResultSummary(worker.model, worker.card.calibrated)
         options = replace(options, snap_bytes=SNAP_BYTES)
         self._flows: FlowStream | None = FlowStream(options)
         self._summary = self._flows.summary()

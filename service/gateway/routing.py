@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from oddflow.service.gateway.uploads import limited_body
 from oddflow.service.http import Problem, RequestError, first_fault
 
-LARGEST_JSON_BYTES = 1 << 16
+MAX_JSON_BYTES = 1 << 16
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -50,7 +50,7 @@ def json_body(kind: type[BaseModel]) -> dict[str, Any]:
 
 async def read_json(request: Request, kind: type[Body]) -> Body:
     """Unlike FastAPI's own reading, this limits the size, and `curl -d` needs no Content-Type."""
-    body = b"".join([part async for part in limited_body(request, LARGEST_JSON_BYTES)])
+    body = b"".join([part async for part in limited_body(request, MAX_JSON_BYTES)])
     try:
         return kind.model_validate_json(body.decode("utf-8-sig", errors="replace"))
     except ValidationError as error:

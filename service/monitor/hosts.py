@@ -10,14 +10,14 @@ from oddflow.models.hosts.finding import HostFinding
 from oddflow.models.hosts.watch import HostWatch
 from oddflow.rows import concat_results
 from oddflow.service.bus import UnavailableError
+from oddflow.service.bus.archive import Archives
 from oddflow.service.bus.findings import Findings, Origin
-from oddflow.service.bus.registry import Catalogue
 
 
 class HostWatches:
     """Each origin has its own counts, because files and the tap are at different times."""
 
-    def __init__(self, catalogue: Catalogue) -> None:
+    def __init__(self, catalogue: Archives) -> None:
         self._catalogue = catalogue
         self._watches: dict[Origin, tuple[str, HostWatch]] = {}  # each with its model's ID
 

@@ -1,152 +1,224 @@
-"""The one place where all findings meet: host detectors, incidents and learning.
+"""The monitor: the one place where all scores and flow records meet.
 
-It runs in a gateway. Of several gateways one is the monitor, and the others stand by.
+It runs in the gateway that holds the deployment's state folder. Other gateways stand by.
 """
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from oddflow.service.bus import ATTEMPTS, Bus, Delivery, Queue, UnavailableError, messages
-from oddflow.service.bus.findings import Findings, Origin
-from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.bus.registry import Catalogue
+from cachetools import FIFOCache
+
+from oddflow.models.folder import Contents
+from oddflow.service.bus import MAX_ATTEMPTS, Bus, Delivery, Queue, UnavailableError, dead_letter
+from oddflow.service.bus.archive import Archives
+from oddflow.service.bus.control import Claim, ThresholdRequest, ask_monitor
+from oddflow.service.bus.messages import MessageError, Origin, RecordBatch, ScoredBatch, decode
 from oddflow.service.metrics import Metrics
 from oddflow.service.monitor.alerts.desk import AlertDesk
 from oddflow.service.monitor.alerts.options import AlertOptions
-from oddflow.service.monitor.election import Election
+from oddflow.service.monitor.claim import FolderClaim
+from oddflow.service.monitor.control import ControlWriter
 from oddflow.service.monitor.hosts import HostWatches
 from oddflow.service.monitor.learning.learner import Learner
 from oddflow.service.monitor.learning.options import LearningOptions
 from oddflow.service.monitor.outputs.delivery import Outputs
 from oddflow.service.monitor.outputs.options import OutputOptions
 from oddflow.service.monitor.recent import RecentFlows
-from oddflow.service.runtime import log, repeating
-from oddflow.settings import SettingsError
+from oddflow.service.runtime import ErrorLog, log, repeating
 
 WAIT_SECONDS = 0.25
-BATCHES_AT_ONCE = 16
-# The last flows of a scan are reported this soon, though no batch follows them.
-FLUSH_SECONDS = 1.0
+MAX_BATCHES_TAKEN = 16
 # A batch can come twice when its producer could not tell whether the first sending worked.
-REMEMBERED_BATCHES = 65_536
+MAX_REMEMBERED_BATCHES = 65_536
+# Batches are stored and acked together: when the queue is empty, or after this long.
+COMMIT_SECONDS = 0.5
+TAKEOVER_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class MonitorOptions:
+    alerting: AlertOptions = field(default_factory=AlertOptions)
+    outputs: OutputOptions = field(default_factory=OutputOptions)
+    learning: LearningOptions = field(default_factory=LearningOptions)
+    device: str = "auto"  # for training
 
 
 class Monitor:
     def __init__(
-        self,
-        bus: Bus,
-        state: Path,
-        metrics: Metrics,
-        alerting: AlertOptions,
-        learning: LearningOptions,
-        outputs: OutputOptions,
+        self, bus: Bus, redis: str | None, state: Path, metrics: Metrics, options: MonitorOptions
     ) -> None:
-        self.catalogue = Catalogue(bus)
-        self.outputs = Outputs(state, metrics, outputs)
-        self.desk = AlertDesk(state, metrics, alerting, self.outputs.send)
-        self.learner = Learner(bus, state, metrics, learning, self.catalogue, self.desk.feedback)
-        self.recent = RecentFlows()
+        """`redis` is the URL of the bus, or None for one in memory."""
         self._bus = bus
         self._state = state
         self._metrics = metrics
-        self._election = Election(bus, state)
-        if not self._election.has_folder and isinstance(bus, MemoryBus):
-            raise SettingsError(f"another oddflow is using {state}: give this one its own --state")
-        self._duties: ExitStack | None = None  # None while this gateway stands by
-        self._hosts = HostWatches(self.catalogue)
-        self._flush_at = 0.0
-        self._seen: dict[str, None] = {}  # tickets, oldest first
-        leading = metrics.gauge("monitor", "1 in the gateway that keeps the alerts and learns.")
-        leading.set_function(lambda: self._duties is not None)
+        self._claim = FolderClaim(bus, state, metrics, redis)
+        self.archives = Archives(bus)
+        self.control = ControlWriter(bus, state, metrics, self.archives)
+        self.outputs = Outputs(state, metrics, options.outputs)
+        self.desk = AlertDesk(state, metrics, options.alerting, self.outputs.send)
+        self._hosts = HostWatches(self.archives)
+        self.learner = Learner(
+            state, metrics, options.learning, options.device, self.control, self.desk.feedback
+        )
+        self.recent = RecentFlows()
+        self._parts = ExitStack()
+        self._active = threading.Event()
+        self._standing_by = ""  # why, as it was last logged
+        self._errors = ErrorLog("the monitor")
+        self._unacked: dict[str, Delivery] = {}  # by entry, oldest first
+        self._take_at = self._committed_at = 0.0
+        self._seen: FIFOCache[tuple[type, str], None] = FIFOCache(MAX_REMEMBERED_BATCHES)
+        gauge = metrics.gauge("monitor", "1 in the gateway that keeps the alerts and learns.")
+        gauge.set_function(self._active.is_set)
+        if claim := self._claim.held:
+            self.control.open(claim)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            with suppress(UnavailableError):
-                self._election.stand()
-            self._follow_election()  # so that a fault in the state folder stops the start
+            self._follow_claim()  # so that a fault in the state folder stops the start
             with (
-                repeating("the monitor's election", self._election.stand, self._bus.lease / 6),
+                repeating("checking the monitor's claim", self._claim.refresh, self._bus.lease / 6),
                 repeating("the monitor", self._step, 0),
             ):
                 yield
         finally:
-            self._election.won = False
-            self._follow_election()
-            self._election.free_folder()
+            self._stop()
+            self._claim.release()
 
     def require(self) -> None:
         """For routes that only the monitor can answer."""
-        if self._duties is None:
-            raise UnavailableError("another gateway keeps the alerts and learns; ask that one")
+        if not self._active.is_set():
+            raise UnavailableError(self._claim.why_not)
 
-    def _follow_election(self) -> None:
-        if self._election.won and self._duties is None:
-            with ExitStack() as duties:
-                duties.enter_context(self.outputs.running())
-                duties.enter_context(self.desk.running())
-                duties.enter_context(self.learner.running())
-                duties.callback(self._drain_hosts)
-                self._duties = duties.pop_all()
-            log.info("alerts and learning are kept in %s", self._state)
-        elif not self._election.won and (ending := self._duties):
-            self._duties = None
-            ending.close()
+    def current_model(self) -> tuple[str, Contents] | None:
+        """Its ID and contents, or None while the starter weights rank."""
+        current = self.control.registry.current
+        return (current.card.id, current.contents) if current else None
+
+    def set_thresholds(self, request: ThresholdRequest) -> None:
+        if self._active.is_set():
+            self.control.set_thresholds(request)
+        else:
+            ask_monitor(self._bus, request)
+
+    def take_over(self) -> None:
+        self._claim.take_over()
+        if self._claim.held:
+            self._active.wait(TAKEOVER_SECONDS)
+        self.require()
+
+    def _follow_claim(self) -> None:
+        if claim := self._claim.held:
+            if not self._active.is_set():
+                self._start(claim)
+            return
+        self._stop()
+        if (why := self._claim.why_not) != self._standing_by:
+            self._standing_by = why
+            log.warning("this gateway stands by: %s", why)
+
+    def _start(self, claim: Claim) -> None:
+        with ExitStack() as parts:
+            parts.enter_context(self.control.running(claim))
+            parts.enter_context(self.outputs.running())
+            parts.enter_context(self.desk.running())
+            parts.enter_context(self.learner.running())
+            parts.enter_context(repeating("reporting hosts", self._flush_hosts, 1))
+            self._parts = parts.pop_all()
+        with suppress(UnavailableError):
+            # What the last monitor had taken comes first, once its leases have lapsed.
+            if self._bus.depths()[Queue.MONITOR]:
+                self._take_at = time.monotonic() + self._bus.lease
+        self._standing_by = ""
+        self._active.set()
+        log.info("alerts and learning are kept in %s", self._state)
+
+    def _stop(self) -> None:
+        self._active.clear()
+        self._unacked.clear()
+        self._parts.close()
 
     def _step(self) -> None:
-        self._follow_election()
-        if self._duties is None:
+        self._follow_claim()
+        if not self._active.is_set():
             time.sleep(WAIT_SECONDS)
             return
-        queues = [Queue.FINDINGS]
-        lapsed = self._bus.reclaim(queues)
-        taken = [lapsed] if lapsed else self._bus.take(queues, BATCHES_AT_ONCE, WAIT_SECONDS)
+        taken = self._take()
         for delivery in taken:
-            self._collect(delivery)
-        if time.monotonic() >= self._flush_at:
-            self._flush_hosts()
-
-    def _flush_hosts(self) -> bool:
-        """Reports a bounded number of findings. Returns whether there were any."""
-        self._flush_at = time.monotonic() + FLUSH_SECONDS
-        flushed = list(self._hosts.flush())
-        for findings, of_hosts in flushed:
-            self.desk.observe(findings, of_hosts)
-        return bool(flushed)
-
-    def _drain_hosts(self) -> None:
-        while self._flush_hosts():
-            pass
-
-    def _collect(self, delivery: Delivery) -> None:
-        ticket = delivery.message.ticket
-        if ticket not in self._seen:
-            if delivery.attempt > ATTEMPTS:
-                self._set_aside(delivery, "failing", f"they failed {ATTEMPTS} times")
-                return
             try:
-                findings = messages.decode_findings(delivery.message.body)
-            except messages.MessageError as error:
-                self._set_aside(delivery, "unreadable", str(error))
-                return
-            self._observe(findings)
-            self._seen[ticket] = None
-            if len(self._seen) > REMEMBERED_BATCHES:
-                del self._seen[next(iter(self._seen))]
-        self._bus.finish(delivery)
+                self._add(delivery)
+            except Exception as error:
+                self._errors.report(error)
+                self._bus.release(delivery)
+        waited = time.monotonic() - self._committed_at >= COMMIT_SECONDS
+        if self._unacked and (not taken or waited):
+            self._commit()
 
-    def _observe(self, findings: Findings) -> None:
-        self.desk.observe(findings, self._hosts.observe(findings))
-        if findings.origin is Origin.TAP:
-            self.learner.observe(findings)
-        if findings.origin is not Origin.UPLOAD:
-            self.recent.add(findings)
+    def _take(self) -> list[Delivery]:
+        if lapsed := self._bus.reclaim([Queue.MONITOR]):
+            return [lapsed]
+        if time.monotonic() < self._take_at:
+            time.sleep(WAIT_SECONDS)
+            return []
+        wait = 0 if self._unacked else WAIT_SECONDS
+        return self._bus.take([Queue.MONITOR], MAX_BATCHES_TAKEN, wait)
 
-    def _set_aside(self, delivery: Delivery, reason: str, why: str) -> None:
-        log.error("findings were set aside: %s", why)
-        if self._bus.finish(delivery, forward=(Queue.SET_ASIDE, delivery.message.body)):
+    def _commit(self) -> None:
+        """An ack tells the producer that its batch is stored, and moves a followed folder on.
+
+        Only on a full disk is a batch acked while its incidents wait in memory, so alerts go on.
+        """
+        self._committed_at = time.monotonic()
+        self.learner.publish_quota()
+        for entry, delivery in list(self._unacked.items()):
+            self._bus.ack(delivery)
+            del self._unacked[entry]
+
+    def _add(self, delivery: Delivery) -> None:
+        if delivery.entry in self._unacked:  # its lease lapsed during an outage
+            return
+        if delivery.attempt > MAX_ATTEMPTS:
+            self._give_up(delivery, "failing", f"it failed {MAX_ATTEMPTS} times")
+            return
+        try:
+            batch = decode(delivery.message.body, ScoredBatch, RecordBatch)
+        except MessageError as error:
+            self._give_up(delivery, "unreadable", str(error))
+            return
+        assert isinstance(batch, ScoredBatch | RecordBatch)
+        if (key := (type(batch), batch.batch_id)) not in self._seen:
+            if isinstance(batch, ScoredBatch):
+                self._add_scores(batch)
+            else:
+                self._add_records(batch)
+            self._seen[key] = None
+        self._unacked[delivery.entry] = delivery
+
+    def _add_scores(self, batch: ScoredBatch) -> None:
+        with self._hosts_lock:
+            self.desk.observe(batch, self._hosts.observe(batch))
+        self.learner.add_scores(batch)
+        if batch.origin is not Origin.UPLOAD:
+            self.recent.add(batch)
+
+    def _add_records(self, batch: RecordBatch) -> None:
+        self.learner.add_records(batch)
+
+    _hosts_lock = threading.Lock()
+
+    def _flush_hosts(self) -> None:
+        with self._hosts_lock:
+            for batch, of_hosts in list(self._hosts.flush()):
+                self.desk.observe(batch, of_hosts)
+
+    def _give_up(self, delivery: Delivery, reason: str, why: str) -> None:
+        if dead_letter(self._bus, delivery, why):
             self._metrics.set_aside.labels(reason).inc()
+            log.error("a batch was set aside: %s", why)

@@ -28,21 +28,23 @@ def write_model(trained_model):
 def quick(monkeypatch):
     """Shortens the pauses of the roles that run in this process."""
     for name, seconds in {
-        "learner.STEP_SECONDS": 0.03,
-        "supply.LOOK_SECONDS": 0.03,
-        "supply.GATEWAY_SECONDS": 0.2,
-        "watch.SETTLE_SECONDS": 0.2,
-        "course.FIRST_PAUSE_SECONDS": 0.5,
+        "monitor.control.STEP_SECONDS": 0.03,
+        "monitor.learning.learner.STEP_SECONDS": 0.03,
+        "monitor.learning.learner.RECORDS_SECONDS": 0.05,
+        "monitor.learning.training_job.MIN_PAUSE_SECONDS": 0.5,
+        "monitor.loop.WAIT_SECONDS": 0.02,
+        "worker.loader.POLL_SECONDS": 0.03,
+        "worker.loader.MONITOR_SECONDS": 0.2,
+        "worker.loader.SETTLE_SECONDS": 0.2,
+        "worker.loop.IDLE_SECONDS": 0.02,
     }.items():
-        monkeypatch.setattr(f"oddflow.service.monitor.learning.{name}", seconds)
-    monkeypatch.setattr("oddflow.service.worker.loop.IDLE_SECONDS", 0.02)
-    monkeypatch.setattr("oddflow.service.monitor.loop.WAIT_SECONDS", 0.02)
+        monkeypatch.setattr(f"oddflow.service.{name}", seconds)
 
 
 @pytest.fixture
 def trainer(quick, tmp_path, write_model, monkeypatch):
     trainer = Trainer(tmp_path, write_model)
-    monkeypatch.setattr("oddflow.service.monitor.learning.process.COMMAND", trainer.command)
+    monkeypatch.setattr("oddflow.service.monitor.learning.training_job.COMMAND", trainer.command)
     return trainer
 
 

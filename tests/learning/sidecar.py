@@ -9,7 +9,7 @@ from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.metrics import Metrics
 from oddflow.service.monitor.learning.options import LearningOptions
 from oddflow.service.roles import working
-from oddflow.service.worker.loader import ModelSupply
+from oddflow.service.worker.loader import Loader
 from oddflow.service.worker.loop import ScoringWorker
 from tests.learning.tap import HOUR, flows_at, judged
 from tests.service.doubles import Front, gateway_on
@@ -47,9 +47,9 @@ class Trainer:
 def real_worker(bus, folder=None):
     """Yields its metrics, and the ID of the model that it started with."""
     metrics = Metrics(bus)
-    supply = ModelSupply(bus, metrics, folder, "cpu", False)
-    first = supply.models[0].card.id
-    with working(ScoringWorker(bus, supply, 0.001, metrics), threading.Event()):
+    loader = Loader(bus, metrics, folder, "cpu", False)
+    first = loader.model.card.id
+    with working(ScoringWorker(bus, loader, 0.001, metrics), threading.Event()):
         yield metrics, first
 
 
@@ -86,8 +86,8 @@ class Sidecar:
         return self.front.http.post(f"/model/{path}").status_code
 
     def sees(self, flows, hour=0, **options):
-        findings = judged(flows_at(hour * HOUR, HOUR, flows), **options)
-        self.front.gateway.monitor.learner.observe(findings)
+        batch = judged(flows_at(hour * HOUR, HOUR, flows), **options)
+        self.front.gateway.monitor.learner.add_scores(batch)
 
 
 @contextmanager
@@ -96,14 +96,15 @@ def sidecar(state, folder=None, bus=None, **options):
     state.mkdir(exist_ok=True)
     with ExitStack() as stack:
         started = []
+
+        def start_worker(monitor):
+            if folder is None:
+                with monitor.control.changing() as registry:
+                    registry.remove_given()
+            started.extend(stack.enter_context(real_worker(bus, folder)))
+
+        learning = LearningOptions(**options)
         front = stack.enter_context(
-            gateway_on(
-                bus,
-                state,
-                learning=LearningOptions(**options),
-                before_running=lambda: started.extend(
-                    stack.enter_context(real_worker(bus, folder))
-                ),
-            )
+            gateway_on(bus, state, learning=learning, before_running=start_worker)
         )
         yield Sidecar(front, *started)

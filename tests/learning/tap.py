@@ -1,12 +1,12 @@
-"""Findings as a tap's workers send them, at any time and volume."""
+"""Scored batches as a tap's workers send them, at any time and volume."""
 
-from dataclasses import replace
 from itertools import count
 
 import numpy as np
 
 from oddflow.models.results import DETECTORS, Results
-from oddflow.service.bus.findings import Findings, Origin, rows_with_packets
+from oddflow.service.bus.messages import Origin, ScoredBatch
+from oddflow.service.bus.sampling import rows_with_packets
 from tests.service.doubles import heads_from
 
 EPOCH = 1_800_000_000
@@ -25,19 +25,12 @@ def flows_at(start, seconds, flows, **fields):
     return heads
 
 
-def changed(heads, **fields):
-    heads = replace(heads, flows=heads.flows.copy())
-    for name, value in fields.items():
-        heads.flows[name] = value
-    return heads
-
-
 def judged(heads, anomalous=0, share=1.0, model="first", rate=0.001):
     verdicts = np.broadcast_to(anomalous, len(heads)).astype(np.int8)
     scores = np.zeros((len(heads), len(DETECTORS)), np.float32)
     results = Results(heads.flows, scores[:, 0], scores, verdicts, {})
     rows = rows_with_packets(results, share)
-    return Findings("ticket", model, Origin.TAP, rate, results, rows, heads.take(rows))
+    return ScoredBatch("batch", model, Origin.TAP, rate, results, rows, heads.take(rows))
 
 
 def seconds_of(heads):

@@ -9,27 +9,26 @@ from safetensors import numpy as safetensors
 from oddflow.models.encoding.grid import SNAP_BYTES
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.metrics import Metrics
-from oddflow.service.monitor.learning import arrays
-from oddflow.service.monitor.learning.baseline import MOST_SLOTS, Baseline
-from oddflow.service.monitor.learning.memory import TOTALS, Memory
+from oddflow.service.monitor.learning.baseline import TOTALS, BaselineStore
+from oddflow.service.monitor.learning.learner import remaining
 from oddflow.service.monitor.learning.options import LearningOptions
-from oddflow.service.monitor.learning.progress import in_words, progress_of
-from oddflow.service.monitor.learning.saving import SaveSchedule
-from oddflow.service.saving import Saving
+from oddflow.service.monitor.learning.sampling import MAX_SLOTS, RollingSample
+from oddflow.service.monitor.learning.status import learning_summary
 from oddflow.settings import SettingsError
-from oddflow.traffic.heads import FINAL, PROVISIONAL, REVISED, Heads
-from tests.learning.tap import DAY, HOUR, MINUTE, changed, damage, flows_at, judged, seconds_of
+from oddflow.traffic.heads import Heads
+from oddflow.traffic.storage import heads_to_arrays
+from tests.learning.tap import DAY, HOUR, MINUTE, damage, flows_at, judged, seconds_of
 
 LIMITS = (5000, 1000)
 
 
 def feed(baseline, heads, anomalous=0):
     baseline.add(judged(heads, anomalous, baseline.share))
-    baseline.tidy()
+    baseline.expire()
 
 
 def test_every_flow_of_a_day_has_the_same_chance():
-    baseline = Baseline(DAY, limits=LIMITS)
+    baseline = RollingSample(DAY, limits=LIMITS)
     for hour in range(24):
         busy = 8 <= hour < 18
         flows = 6000 if busy else 1000
@@ -37,7 +36,7 @@ def test_every_flow_of_a_day_has_the_same_chance():
         odd = np.arange(flows) % 10 == 0
         feed(baseline, flows_at(hour * HOUR, HOUR, flows, dest_port=odd), odd)
         assert sum(slot.held for slot in baseline.slots.values()) < 2 * LIMITS[0]
-    sample = baseline.draw()
+    sample = baseline.heads()
     hours = seconds_of(sample) / HOUR
     assert (baseline.flows_seen, baseline.seconds) == (74_000, pytest.approx(DAY, abs=5))
     assert len(sample) == pytest.approx(LIMITS[0], rel=0.1)
@@ -48,51 +47,43 @@ def test_every_flow_of_a_day_has_the_same_chance():
 
 
 def test_flagged_flows_are_not_favoured_when_workers_have_lost_the_share():
-    baseline = Baseline(DAY)
+    baseline = RollingSample(DAY)
     odd = np.arange(20_000) % 10 == 0
     baseline.add(judged(flows_at(0, 1, 20_000, dest_port=odd), odd, share=0))
-    assert baseline.draw().flows["dest_port"].mean() == pytest.approx(0.1, abs=0.05)
+    assert baseline.heads().flows["dest_port"].mean() == pytest.approx(0.1, abs=0.05)
 
 
 @pytest.mark.parametrize("hour_of_flood", [0, 1, 23])
 def test_a_flood_does_not_push_out_the_day(hour_of_flood):
-    baseline = Baseline(DAY, limits=LIMITS)
+    baseline = RollingSample(DAY, limits=LIMITS)
     for hour in range(24):
         if hour == hour_of_flood:
             feed(baseline, flows_at(hour * HOUR, 10 * MINUTE, 200_000, dest_port=1))
         feed(baseline, flows_at(hour * HOUR, HOUR, 500))
-    sample = baseline.draw()
+    sample = baseline.heads()
     normal = sample.where(sample.flows["dest_port"] == 0)
     assert len(normal) > 0.95 * len(sample)
     assert np.bincount((seconds_of(normal) // HOUR).astype(int)).min() > 130
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_a_final_head_replaces_its_provisional_one(order):
-    baseline = Baseline(DAY)
-    early = flows_at(0, 10, 100, stage=PROVISIONAL)
-    baseline.add(judged(early.slice(60, 100)))
-    for heads in (early.slice(0, 60), changed(early.slice(0, 60), stage=REVISED, answered=1))[
-        ::order
-    ]:
+def test_a_flow_that_comes_twice_is_in_the_sample_once():
+    baseline, heads = RollingSample(DAY), flows_at(0, 10, 100)
+    for _ in range(2):
         baseline.add(judged(heads))
-    assert (baseline.flows_seen, baseline.flows_held) == (100, 100)
-    flows = baseline.draw().flows
-    assert flows["answered"].tolist() == [1] * 60 + [0] * 40
-    assert (flows["stage"] == FINAL).all()
+    assert len(baseline.heads()) == 100
 
 
 def test_windows_have_a_share_of_their_own():
-    baseline = Baseline(DAY, limits=LIMITS)
+    baseline = RollingSample(DAY, limits=LIMITS)
     feed(baseline, flows_at(0, 100, 300))
     feed(baseline, flows_at(0, 100, 20_000, flow_id=7, window=np.arange(1, 20_001)))
-    windows = baseline.draw().flows["window"]
+    windows = baseline.heads().flows["window"]
     assert (baseline.flows_seen, (windows == 0).sum()) == (300, 300)
     assert 0.9 * LIMITS[1] < (windows > 0).sum() <= LIMITS[1]
 
 
 def test_only_the_time_in_which_the_tap_delivered_counts():
-    baseline = Baseline(DAY)
+    baseline = RollingSample(DAY)
     for start in (0, 5 * HOUR, -300 * DAY):  # an outage, and then older captures
         feed(baseline, flows_at(start, HOUR, 3600))
     feed(baseline, flows_at(3000 * DAY, 1, 1))  # one wild timestamp
@@ -101,35 +92,35 @@ def test_only_the_time_in_which_the_tap_delivered_counts():
 
 
 def test_the_baseline_rolls_on_but_keeps_enough_of_a_quiet_network():
-    busy, quiet = Baseline(HOUR), Baseline(HOUR)
+    busy, quiet = RollingSample(HOUR), RollingSample(HOUR)
     for hour in range(3):
         feed(busy, flows_at(hour * HOUR, HOUR, 12_000))
         feed(quiet, flows_at(hour * HOUR, HOUR, 1000))
-    assert seconds_of(busy.draw()).min() == pytest.approx(2 * HOUR, abs=MINUTE)
-    assert len(quiet.draw()) == 3000
+    assert seconds_of(busy.heads()).min() == pytest.approx(2 * HOUR, abs=MINUTE)
+    assert len(quiet.heads()) == 3000
 
 
 def test_a_scan_does_not_push_out_the_past_of_a_quiet_network():
-    baseline = Baseline(HOUR)
+    baseline = RollingSample(HOUR)
     for hour in range(3):
         feed(baseline, flows_at(hour * HOUR, HOUR, 1000))
     feed(baseline, flows_at(3 * HOUR, 5, 20_000, dest_port=1))
-    assert (baseline.draw().flows["dest_port"] == 0).sum() == 3000
+    assert (baseline.heads().flows["dest_port"] == 0).sum() == 3000
 
 
 def test_scattered_times_fill_no_more_than_the_slots():
-    baseline = Baseline(300 * DAY)
-    feed(baseline, flows_at(0, 2 * (MOST_SLOTS + 50) * DAY, MOST_SLOTS + 50))
-    assert len(baseline.slots) == MOST_SLOTS and baseline.full
+    baseline = RollingSample(300 * DAY)
+    feed(baseline, flows_at(0, 2 * (MAX_SLOTS + 50) * DAY, MAX_SLOTS + 50))
+    assert len(baseline.slots) == MAX_SLOTS and baseline.full
 
 
 def test_packets_are_kept_only_as_far_as_training_reads():
     heads = flows_at(0, 1, 1)
     heads.packets["stored"][0, 0] = 1600
     data = np.arange(1600).astype(np.uint8)
-    baseline = Baseline(DAY)
+    baseline = RollingSample(DAY)
     baseline.add(judged(Heads(heads.flows, heads.packets, data)))
-    assert baseline.draw().data.tolist() == data[:SNAP_BYTES].tolist()
+    assert baseline.heads().data.tolist() == data[:SNAP_BYTES].tolist()
 
 
 @pytest.mark.parametrize(
@@ -145,12 +136,13 @@ def test_packets_are_kept_only_as_far_as_training_reads():
     ],
 )
 def test_learning_ends_at_the_first_target_but_not_with_too_few(tmp_path, options, flows, progress):
-    options = LearningOptions(**options)
-    memory = Memory(tmp_path, options)
-    memory.add(judged(flows_at(0, HOUR, flows)))
-    extent, _ = memory.review(None)
-    assert progress_of(extent, options) == pytest.approx(progress, rel=0.01)
-    assert ("too few" in in_words(extent, options)) == (flows == 400)
+    store = opened(tmp_path, **options)
+    store.add_scores(judged(flows_at(0, HOUR, flows)))
+    extent, options = store.extent(), LearningOptions(**options)
+    reached, summary = learning_summary(extent, options)
+    assert reached == pytest.approx(progress, rel=0.01)
+    assert remaining(extent, options).open == (progress < 1)
+    assert ("too few" in summary) == (remaining(extent, options).flows == 100) == (flows == 400)
 
 
 def test_a_bad_length_of_time_names_its_option():
@@ -159,18 +151,16 @@ def test_a_bad_length_of_time_names_its_option():
 
 
 def opened(folder, **options):
-    memory = Memory(folder, LearningOptions(**options))
-    memory.load()
-    return memory
+    return BaselineStore(folder, LearningOptions(**options), Metrics(MemoryBus()))
 
 
 @pytest.fixture
 def saved(tmp_path):
-    memory = opened(tmp_path)
-    memory.add(judged(flows_at(0, HOUR, 1200, vlan=(3, 4)), np.arange(1200) < 9))
-    memory.add(judged(flows_at(0, HOUR, 50, window=1)))
-    memory.save()
-    return memory
+    store = opened(tmp_path)
+    store.add_scores(judged(flows_at(0, HOUR, 1200, vlan=(3, 4)), np.arange(1200) < 9))
+    store.add_scores(judged(flows_at(0, HOUR, 50, window=1)))
+    store.save()
+    return store
 
 
 @pytest.mark.parametrize("span", ["24h", "2h", "7d"])
@@ -181,10 +171,10 @@ def test_all_of_it_survives_a_restart_even_with_another_span(saved, tmp_path, sp
         saved.draw([], None),
         again.draw([], None),
     )
-    np.testing.assert_equal(arrays.columns_of(new), arrays.columns_of(old))
+    np.testing.assert_equal(heads_to_arrays(new), heads_to_arrays(old))
     np.testing.assert_equal(habits_again, habits)
     assert seen == seen_again == 1200
-    extent, drift = again.review("first")
+    extent, drift = again.extent(), again.drift(("first", 0.001))
     assert (drift.flows, drift.flagged) == (1250, 9)
     assert extent.seconds == pytest.approx(HOUR, rel=0.02)
 
@@ -194,54 +184,40 @@ def test_a_save_writes_only_what_is_new_and_deletes_what_is_old(saved, tmp_path)
         return {(path.name, path.stat().st_ino) for path in tmp_path.glob("slot-*")}
 
     before = files()
-    saved.add(judged(flows_at(HOUR - 1, 1, 5)))
+    saved.add_scores(judged(flows_at(HOUR - 1, 1, 5)))
     saved.save()
     assert (len(before), len(files() - before)) == (12, 1)
-    saved.add(judged(flows_at(2 * DAY, DAY + HOUR, 12_000)))
-    saved.review(None)
+    saved.add_scores(judged(flows_at(2 * DAY, DAY + HOUR, 12_000)))
+    saved.expire()
     saved.save()
     assert len(files()) <= 290 and not files() & before
 
 
 def test_a_long_run_saves_its_slots_each_minute_and_its_habits_seldom(tmp_path, monkeypatch):
-    clock, memory, written = SimpleNamespace(monotonic=lambda: 0), opened(tmp_path), []
-    monkeypatch.setattr("oddflow.service.monitor.learning.saving.time", clock)
-    monkeypatch.setattr(arrays, "write", lambda path, _: written.append(path.name))
-    schedule = SaveSchedule(memory, Saving("baseline", Metrics(MemoryBus())))
+    clock, written = SimpleNamespace(monotonic=lambda: 0), []
+    module = "oddflow.service.monitor.learning.baseline"
+    monkeypatch.setattr(f"{module}.time", clock)
+    monkeypatch.setattr(f"{module}.write_arrays", lambda path, *_: written.append(path.name))
+    store = opened(tmp_path)
     for second in range(0, HOUR, 10):
         clock.monotonic = lambda now=DAY + second: now
-        memory.add(judged(flows_at(0, 1, 1)))
-        schedule.step()
+        store.add_scores(judged(flows_at(0, 1, 1)))
+        store.save_if_due()
     assert (written.count(TOTALS), len(written)) == (4, 4 + 60)
-    memory.save(totals=False)
-    memory.save()  # as the service stops
+    store.save(totals=False)
+    store.save()  # as the service stops
     assert written.count(TOTALS) == 5
-
-
-def test_habits_follow_the_rolling_baseline(tmp_path):
-    memory = opened(tmp_path, learn_time="10m")
-    for minute in range(60):
-        memory.add(judged(flows_at(minute * MINUTE, MINUTE, 1100)))
-        memory.review(None)
-    assert 10 * MINUTE <= memory.draw([], None)[2]["seconds"].item() <= 23 * MINUTE
 
 
 def test_a_damaged_file_costs_only_its_own_flows(saved, tmp_path):
     first, second, *_ = tmp_path.glob("slot-*")
     damage(first)
     second.write_bytes(b"")
-    assert opened(tmp_path).review(None)[0].flows_seen == 1000
+    assert opened(tmp_path).extent().flows_seen == 1000
 
 
 def test_a_file_from_a_newer_release_is_named(saved, tmp_path):
     path = next(tmp_path.glob("slot-*"))
-    safetensors.save_file(safetensors.load_file(path) | {"format_version": np.array([2])}, path)
+    safetensors.save_file(safetensors.load_file(path) | {"format_version": np.array([99])}, path)
     with pytest.raises(SettingsError, match="newer oddflow"):
         opened(tmp_path)
-
-
-def test_a_file_needs_neither_all_fields_nor_only_them():
-    columns = arrays.columns_of(flows_at(0, 1, 3, answered=1, dest_port=53))
-    columns["flows/retired"] = columns.pop("flows/answered")
-    flows = arrays.heads_of(columns).flows
-    assert (flows["answered"].tolist(), flows["dest_port"].tolist()) == ([0] * 3, [53] * 3)

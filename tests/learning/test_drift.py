@@ -3,8 +3,7 @@ import pytest
 
 from oddflow.models.results import UNJUDGED
 from oddflow.service.monitor.learning.drift import Drift
-from oddflow.traffic.heads import PROVISIONAL, REVISED
-from tests.learning.tap import DAY, HOUR, changed, flows_at, judged
+from tests.learning.tap import DAY, HOUR, flows_at, judged
 
 
 def watch(rates, flows=2000, drift=None, first_hour=0, **options):
@@ -46,17 +45,16 @@ def test_the_rate_that_was_set_is_the_measure():
     assert watch([0.05] * 24, rate=None)[-1].flows == 0
 
 
-def test_a_new_model_starts_with_a_clean_record():
+@pytest.mark.parametrize("now", [("second", 0.001), ("first", 0.01), ("first", None)])
+def test_a_new_model_or_rate_starts_with_a_clean_record(now):
     drift = Drift(DAY)
     assert watch([0.05] * 24, drift=drift)[-1].drifting
-    drift.follow("second")
-    late = watch([0.05], drift=drift, first_hour=24, model="first")[-1]
-    assert (late.drifting, late.flows) == (False, 0)
+    drift.follow(*now)
+    late = watch([0.05], drift=drift, first_hour=24)[-1]
+    assert (late.drifting, late.flows, late.false_alarm_rate) == (False, 0, now[1])
 
 
-def test_a_flow_counts_once_and_only_if_it_was_judged():
-    drift, early = Drift(DAY), flows_at(0, 1, 10, stage=PROVISIONAL)
-    drift.add(judged(early, 1))
-    drift.add(judged(changed(early, stage=REVISED), np.arange(10) < 2))
-    drift.add(judged(flows_at(0, 1, 10, window=1), UNJUDGED))
-    assert (drift.report().flows, drift.report().flagged) == (10, 2)
+def test_a_flow_counts_only_if_it_was_judged():
+    drift = Drift(DAY)
+    drift.add(judged(flows_at(0, 1, 5), [1, 0, 0, UNJUDGED, UNJUDGED]))
+    assert (drift.report().flows, drift.report().flagged) == (3, 1)

@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 
 from oddflow.models import folder
-from oddflow.service.bus.findings import Origin, sampled_share
+from oddflow.service.bus.archive import Archive
+from oddflow.service.bus.control import ControlReader, Quota
 from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.bus.workers import backlog_quota
 from oddflow.service.monitor.alerts.desk import AlertDesk
 from oddflow.service.monitor.alerts.feedback import Feedback
-from oddflow.service.monitor.learning.lesson import PLAN, Lesson
+from oddflow.service.monitor.learning.training_job import PLAN, TRAINING_SET
+from oddflow.service.monitor.learning.training_set import TrainingSet, Trial
 from oddflow.settings import SettingsError
 from tests.learning.sidecar import PATIENCE, sidecar
 from tests.learning.tap import damage, flows_at
@@ -28,27 +31,30 @@ def test_it_learns_trains_and_switches_over_by_itself(state, trainer, caplog):
         http.put("/thresholds", json={"false_alarm_rate": 0.01, "thresholds": {"score": 2}})
         assert [service.post(path) for path in ("train", "activate", "rollback")] == [409] * 3
         assert (service.learning()["state"], service.learning()["flows"]) == ("waiting", 0)
-        assert sampled_share(bus, Origin.TAP) == 1
+        assert ControlReader(bus).read().sampled_share == 1
 
         service.sees(600)
         assert service.state_becomes("learning")["progress"] == 0.6
         wait_until(lambda: "600 of 1,000 flows" in caplog.text)
+        assert backlog_quota(bus).flows == 400
         assert sample(metrics, "learning_progress") == 0.6
         assert sample(metrics, "baseline_flows") == 600
         assert sample(metrics, "learning_state", state="learning") == 1
 
         service.sees(400, hour=1)
         service.until(lambda status: (status["state"], status["progress"]) == ("training", 0.5))
-        assert len(Lesson.read(state / "training").heads) == 1000
+        assert len(TrainingSet.read(state / "training" / TRAINING_SET).heads) == 1000
         assert service.post("train") == 409
+        wait_until(lambda: backlog_quota(bus) == Quota())
         service.runs(model := trainer.gives("first"))
         assert service.state_becomes("watching")["error"] is None
         assert http.get("/thresholds").json() == {"false_alarm_rate": 0.01, "thresholds": {}}
+        assert backlog_quota(bus) is None
         assert sample(service.worker, "model_swaps_total") == 1
         assert sample(service.worker, "model_info") == sample(
             service.worker, "model_info", model=model
         )
-        assert service.front.gateway.monitor.catalogue.contents(model).trained_on["name"] == "first"
+        assert service.front.gateway.monitor.archives.contents(model).trained_on["name"] == "first"
     assert folder.read(state / "models" / "current")[0].id == model
     assert not (state / "training").exists()
     with sidecar(state) as service:
@@ -78,20 +84,47 @@ def test_a_candidate_waits_to_be_activated_and_can_be_rolled_back(
         service.sees(1100)
         assert service.until(lambda status: status["flows"])["state"] == "watching"
         assert service.post("train") == 202
-        lesson = Lesson.read(state / "training")
-        assert (len(lesson.heads), len(lesson.confirmed)) == (900 + 10, 100)
+        flows = TrainingSet.read(state / "training" / TRAINING_SET)
+        assert (len(flows.heads), len(flows.confirmed)) == (900 + 10, 100)
     with sidecar(state, tmp_path / "given") as service:  # the training is taken up again
         second = trainer.gives("second")
         service.state_becomes("watching")
         assert service.kept() == [given, None, second] and service.runs(given)
-        assert service.post("activate") == 200
+        assert service.post(f"activate?model={'0' * 16}") == 409
+        assert [service.post(f"activate?model={second}") for _ in range(2)] == [200, 200]
         assert service.kept() == [second, given, None] and service.runs(second)
         assert service.post("train?activate=true") == 202
         service.runs(third := trainer.gives("third"))
-        assert service.post("rollback") == 200
+        assert service.post(f"rollback?model={given}") == 409
+        assert [service.post(f"rollback?model={second}") for _ in range(2)] == [200, 200]
         assert service.kept() == [second, third, None] and service.runs(second)
     kept = {path.name for path in (state / "models").iterdir()}
     assert kept == {second, third, "current", "previous", "models.json"}
+
+
+def test_a_trial_is_marked_stale_when_the_rate_or_the_model_changes(
+    state, quick, tmp_path, write_model
+):
+    given = write_model(tmp_path / "given", "given")
+    write_model(tmp_path / "candidate", "candidate")
+    none = {"flows": 0, "by_current": 0, "by_candidate": 0}
+    trial = Trial(
+        current=given, false_alarm_rate=0.001, unseen=none, confirmed=none, marked_normal=none
+    )
+    with sidecar(state, tmp_path / "given") as service:
+
+        def stale():
+            return service.learning()["candidate"]["trial"]["stale"]
+
+        with service.front.gateway.monitor.control.changing() as registry:
+            registry.add_trained(Archive.read(tmp_path / "candidate"), trial, activate=False)
+        assert not stale()
+        service.front.http.put("/thresholds", json={"false_alarm_rate": 0.01})
+        assert stale() and service.learning()["drift"]["false_alarm_rate"] == 0.01
+        service.front.http.delete("/thresholds")
+        assert not stale()
+        service.runs(write_model(tmp_path / "given", "another"))
+        assert stale()
 
 
 def test_replacing_unasked_needs_its_option(state, trainer, tmp_path, write_model):
@@ -152,7 +185,7 @@ def test_a_damaged_current_model_gives_way_to_the_previous(state, trainer):
 
 def test_models_that_a_newer_release_kept_are_left_alone(state):
     (state / "models").mkdir(parents=True)
-    (state / "models" / "models.json").write_text('{"format_version": 2}')
+    (state / "models" / "models.json").write_text('{"format_version": 99}')
     with pytest.raises(SettingsError, match="newer oddflow"), gateway_on(MemoryBus(), state):
         pass
 
@@ -180,7 +213,11 @@ def test_a_full_disk_is_counted_and_all_is_saved_later(state, trainer, monkeypat
         wait_until((state / "models" / "candidate").exists)
         with monkeypatch.context() as full:
             full.setattr("os.fsync", no_room)
-            assert service.post("activate") == 200 and service.runs(second) and failed("models")
+            assert service.post("activate") == 507 and service.runs(first) and failed("models")
+            put = service.front.http.put("/thresholds", json={"false_alarm_rate": 0.1})
+            assert put.status_code == 507
+        assert service.front.http.get("/thresholds").json()["false_alarm_rate"] == 0.001
+        assert service.post("activate") == 200
     with sidecar(state) as service:
         assert service.kept() == [second, first, None] and service.learning()["flows"] == 200
 
@@ -194,4 +231,4 @@ def test_drift_is_reported_and_replaces_nothing(state, quick, tmp_path, write_mo
         wait_until(lambda: "drift: 2% of flows are flagged, where 0.1% was set" in caplog.text)
         assert (status["state"], status["drift"]["alarm_rate"]) == ("watching", 0.02)
         names = ("drift", "alarm_rate", "false_alarm_rate")
-        assert [sample(service.front.metrics, name) for name in names] == [1, 0.02, 0.001]
+        wait_until(lambda: [sample(service.front.metrics, n) for n in names] == [1, 0.02, 0.001])

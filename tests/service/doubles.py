@@ -6,15 +6,17 @@ import struct
 import threading
 import time
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from uuid import uuid4
 
 import httpx
 import numpy as np
 
+from oddflow.models.card import ModelCard
 from oddflow.models.results import DETECTORS, UNJUDGED, Results, Thresholds
-from oddflow.service.bus.findings import Findings, Origin
-from oddflow.service.bus.workers import Stock
+from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.bus.messages import Origin, ScoredBatch
+from oddflow.service.bus.workers import LoaderStatus
 from oddflow.service.gateway.app import answering
 from oddflow.service.gateway.core import Gateway
 from oddflow.service.gateway.limits import Limits
@@ -22,8 +24,7 @@ from oddflow.service.http import Listener
 from oddflow.service.metrics import Metrics
 from oddflow.service.monitor.alerts.options import AlertOptions
 from oddflow.service.monitor.learning.options import LearningOptions
-from oddflow.service.monitor.loop import Monitor
-from oddflow.service.monitor.outputs.options import OutputOptions
+from oddflow.service.monitor.loop import Monitor, MonitorOptions
 from oddflow.service.roles import working
 from oddflow.service.worker.loop import ScoringWorker
 from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, Heads
@@ -31,16 +32,7 @@ from oddflow.traffic.options import TrafficOptions
 from tests.service.processes import wait_until
 
 SNAP_BYTES = 128
-
-
-@dataclass(frozen=True)
-class Card:
-    id: str = "first"
-    preset: str = "default"
-    snap_bytes: int = SNAP_BYTES
-    calibrated: bool = True
-    detectors: list = field(default_factory=lambda: list(DETECTORS))
-    trained_on: dict = field(default_factory=dict)
+CARD = ModelCard("first", "default", SNAP_BYTES, True, list(DETECTORS), {})
 
 
 class PortModel:
@@ -49,7 +41,7 @@ class PortModel:
     device = "cpu"
 
     def __init__(self, seconds_a_flow=0.0, fails_on=None, **card):
-        self.card = Card(**card)
+        self.card = replace(CARD, **card)
         self.calls = []  # each call's source ports
         self.gate = threading.Event()  # cleared, it holds every call
         self.gate.set()
@@ -67,9 +59,7 @@ class PortModel:
             raise ZeroDivisionError
         score = (ports % 100 / 10).astype(np.float32)
         scores = score[:, None] * np.float32([0.75, 0.5, 1])
-        skipped = np.argsort(-score)[len(heads) if network_budget is None else network_budget :]
-        scores[skipped, :2] = np.nan
-        time.sleep(self.seconds_a_flow * (len(heads) - len(skipped)))
+        time.sleep(self.seconds_a_flow * len(heads))
         columns = {"score": score, **dict(zip(DETECTORS, scores.T, strict=True))}
         odd = np.any([columns[name] > cut for name, cut in thresholds.cutoffs().items()], axis=0)
         if not self.card.calibrated:
@@ -82,15 +72,15 @@ class PortModel:
 
 
 class OneModel:
-    """A supply whose model never changes."""
+    """A loader whose model never changes."""
 
     ready = True
-    turn = nullcontext()
+    device_lock = nullcontext()
     running = nullcontext
-    stock = Stock
+    status = LoaderStatus
 
     def __init__(self, model):
-        self.models = (model,)
+        self.model = model
 
 
 def heads_from(ports):
@@ -104,11 +94,14 @@ def heads_from(ports):
     return Heads(flows, packets, np.arange(28 * len(ports)).astype(np.uint8))
 
 
-def findings_from(heads, origin=Origin.TAP, model=None):
+def scored_from(heads, origin=Origin.TAP, model=None):
     """What a worker would send the monitor, with every flow's packets."""
     model = model or PortModel()
     results, rows = model.judge(heads, Thresholds()), np.arange(len(heads))
-    return Findings(uuid4().hex, model.card.id, origin, 0.001, results, rows, heads)
+    return ScoredBatch(uuid4().hex, model.card.id, origin, 0.001, results, rows, heads)
+
+
+findings_from = scored_from
 
 
 @contextmanager
@@ -154,18 +147,13 @@ def gateway_on(bus, state, token=None, alerting=None, learning=None, before_runn
     """A gateway on a real port. `before_running` is called where `serve` starts its worker."""
     listener = Listener.bind("127.0.0.1", 0, token)
     url, metrics = listener.url, Metrics(bus)
-    monitor = Monitor(
-        bus,
-        state,
-        metrics,
-        alerting or AlertOptions(),
-        learning or LearningOptions(),
-        OutputOptions(),
-    )
-    gateway = Gateway(bus, state, metrics, TrafficOptions(), Limits(**limits), monitor)
+    options = MonitorOptions(alerting or AlertOptions(), learning=learning or LearningOptions())
+    redis = None if isinstance(bus, MemoryBus) else "redis://tests"
+    monitor = Monitor(bus, redis, state, metrics, options)
+    gateway = Gateway(bus, metrics, TrafficOptions(), Limits(**limits), monitor)
     gateway.warm_up()
     if before_running:
-        before_running()
+        before_running(monitor)
     with answering(gateway, listener), httpx.Client(base_url=url, timeout=30) as http:
         yield Front(http, url, metrics, gateway)
 

@@ -2,10 +2,8 @@ import pytest
 
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.redis import RedisBus
-from oddflow.service.bus.thresholds import ThresholdStore
 from oddflow.settings import SettingsError
 from tests.service.doubles import PortModel, capture_from, gateway_on, worker_on
-from tests.service.processes import wait_until
 
 RATE = {"false_alarm_rate": 0.1, "thresholds": {}}
 RAW = {"false_alarm_rate": 0.1, "thresholds": {"score": 9, "freeup": 4}}
@@ -45,27 +43,24 @@ def test_a_change_survives_a_restart_and_a_new_model_keeps_only_the_rate(tmp_pat
     restart("first", RAW)
     assert restart("first") == (FLAGGED_AT_RAW, RAW)
     assert restart("second") == (FLAGGED_AT_RATE, RATE)
-    assert restart("first") == (FLAGGED_AT_RATE, RATE)
 
 
-def test_a_change_survives_the_loss_of_redis_or_of_the_state_folder(own_redis, tmp_path_factory):
-    bus = RedisBus(own_redis.url, lease=1)
-    with worker_on(bus), gateway_on(bus, tmp_path_factory.mktemp("state")) as front:
-        front.http.put("/thresholds", json=RAW)
-        own_redis.stop()
-        own_redis.start()
-        wait_until(lambda: bus.setting("thresholds"))
-    with worker_on(bus), gateway_on(bus, tmp_path_factory.mktemp("state")) as front:
-        assert (flagged(front), front.http.get("/thresholds").json()) == (FLAGGED_AT_RAW, RAW)
-
-
-def test_a_gateway_with_an_old_copy_takes_the_newer_one(tmp_path_factory):
-    old, new = (tmp_path_factory.mktemp("state") for _ in range(2))
-    bus = MemoryBus()
-    ThresholdStore(bus, old).set(0.2, {}, "")
-    ThresholdStore(bus, new).set(0.3, {}, "")
-    assert ThresholdStore(bus, old).sync().false_alarm_rate == 0.3
-    assert ThresholdStore(MemoryBus(), old).sync().false_alarm_rate == 0.3
+def test_another_gateway_asks_the_monitor_and_a_request_that_timed_out_is_dropped(
+    redis_url, tmp_path_factory, monkeypatch
+):
+    bus = RedisBus(redis_url, lease=2)
+    first, second = (tmp_path_factory.mktemp("state") for _ in range(2))
+    with gateway_on(bus, first):
+        pass
+    with worker_on(bus), gateway_on(bus, second) as other:
+        with monkeypatch.context() as hurried:
+            hurried.setattr("oddflow.service.bus.control.ANSWER_SECONDS", 0.1)
+            assert other.http.put("/thresholds", json=RATE).status_code == 503
+        with gateway_on(bus, first):
+            assert flagged(other) == FLAGGED_AT_DEFAULT
+            assert other.http.put("/thresholds", json=RAW).json() == RAW
+        assert flagged(other) == FLAGGED_AT_RAW
+    assert [(each / "thresholds.json").exists() for each in (first, second)] == [True, False]
 
 
 def test_bad_values_change_nothing(service):
@@ -99,5 +94,8 @@ def test_bad_values_change_nothing(service):
 )
 def test_a_file_that_cannot_be_read_is_named(tmp_path, text, fault):
     (tmp_path / "thresholds.json").write_text(text)
-    with pytest.raises(SettingsError, match=rf"thresholds\.json {fault}"):
-        ThresholdStore(MemoryBus(), tmp_path)
+    with (
+        pytest.raises(SettingsError, match=rf"thresholds\.json {fault}"),
+        gateway_on(MemoryBus(), tmp_path),
+    ):
+        pass

@@ -3,51 +3,65 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from oddflow.captures import CaptureReader
 from oddflow.errors import CaptureError, ModelError
+from oddflow.models.model import load
+from oddflow.prefetch import Prefetch
 from oddflow.rows import concat_results
-from oddflow.service.bus import LANES, Message, Queue, UnavailableError
-from oddflow.service.bus.messages import decode_reply, encode_batch
-from oddflow.service.bus.producer import ModelChangedError, Pipeline
+from oddflow.service.bus import MAX_ATTEMPTS, WORKER_QUEUES, Message, Queue, UnavailableError
+from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.bus.messages import HeadBatch, Origin, Reply, decode, encode
+from oddflow.service.bus.producer import Producer, segments
 from oddflow.service.bus.redis import RedisBus
 from oddflow.service.metrics import Metrics
-from oddflow.service.worker.loop import ATTEMPTS, ScoringWorker
-from oddflow.service.worker.pacing import FASTEST_ON_A_GPU, SLICE_SECONDS, SMALLEST_SLICE, Pace
-from tests.service.doubles import SNAP_BYTES, OneModel, PortModel, heads_from, sample, worker_on
+from oddflow.service.worker.loop import ScoringWorker
+from oddflow.service.worker.pacing import MAX_SPEED_ON_A_GPU, MIN_SLICE_FLOWS, SLICE_SECONDS, Pace
+from oddflow.traffic.heads import Heads
+from oddflow.traffic.options import TrafficOptions
+from tests.conftest import ROOT
+from tests.service.doubles import OneModel, PortModel, heads_from, sample, worker_on
 from tests.service.processes import wait_until
 
 
-def pipeline(bus, source, lane=Queue.UPLOAD, patience=10, metrics=None):
-    metrics = metrics or Metrics(bus)
-    return Pipeline(bus, metrics, source, lane=lane, snap_bytes=SNAP_BYTES, patience=patience)
+def producer(bus, source, patience=10, metrics=None):
+    feed, metrics = Prefetch(segments(source)), metrics or Metrics(bus)
+    return Producer(bus, metrics, feed, Queue.UPLOAD, Origin.UPLOAD, patience=patience)
 
 
-def results_of(line):
-    return concat_results([reply.results for reply in line.replies(lambda: False)])
+def results_of(sending):
+    return concat_results([reply.results for reply in sending.replies(lambda: False)])
 
 
 def score(bus, ports, **options):
-    return results_of(pipeline(bus, [heads_from(ports)], **options))
+    return results_of(producer(bus, [heads_from(ports)], **options))
 
 
-def put(bus, ports, lane=Queue.FILE, snap_bytes=SNAP_BYTES):
-    body = encode_batch(heads_from(ports), snap_bytes, time.time())
-    bus.put(lane, Message(str(ports[0]), "inbox", body))
+def put(bus, ports, queue=Queue.FILE, heads=None):
+    batch = HeadBatch(heads or heads_from(ports), Origin.FILE, time.time())
+    bus.put(queue, Message(str(ports[0]), "inbox", encode(batch)))
 
 
 def replies(bus, count):
-    bodies = []
-    wait_until(lambda: bodies.extend(bus.replies("inbox")) or len(bodies) >= count)
-    return {reply.header.ticket: reply for reply in map(decode_reply, bodies)}
+    """By batch ID: its reply, or why it became a dead letter."""
+    acks = []
+    wait_until(lambda: acks.extend(bus.acks("inbox")) or len(acks) >= count)
+    return {
+        ack.batch_id: ack.reply.decode()
+        if ack.forwarded_to is Queue.DEAD_LETTER
+        else decode(ack.reply, Reply)
+        for ack in acks
+    }
 
 
 def test_two_workers_share_an_upload_and_the_order_is_kept(bus):
     ports = np.arange(3000)
     with worker_on(bus, PortModel(1e-4)) as one, worker_on(bus, PortModel(2e-4)) as two:
-        results = results_of(pipeline(bus, map(heads_from, np.array_split(ports, 7))))
+        results = results_of(producer(bus, map(heads_from, np.array_split(ports, 7))))
     assert results.flows["src_port"].tolist() == ports.tolist()
     assert np.allclose(results.score, ports % 100 / 10)
     assert {row: reasons[0]["text"] for row, reasons in results.reasons.items()} == {
@@ -92,11 +106,11 @@ def test_a_slow_upload_outlasts_its_patience_and_its_leases(make_bus):
 
 def test_a_dead_workers_batch_is_reclaimed(bus):
     put(bus, [99])
-    assert bus.take(LANES)  # and never heard of again
+    assert bus.take(WORKER_QUEUES)  # and never heard of again
     with worker_on(bus) as metrics:
         assert replies(bus, 1)["99"].results.anomalous.tolist() == [1]
     assert sample(metrics, "batches_reclaimed_total") == 1
-    assert bus.depths()[Queue.FINDINGS] == 1
+    assert bus.depths()[Queue.MONITOR] == 1
 
 
 def test_a_failing_batch_is_set_aside_and_its_neighbours_are_scored(bus):
@@ -105,11 +119,11 @@ def test_a_failing_batch_is_set_aside_and_its_neighbours_are_scored(bus):
     model = PortModel(fails_on=2)
     with worker_on(bus, model) as metrics:
         answers = replies(bus, 3)
-    assert [len(answers[ticket].results) for ticket in "123"] == [1, 0, 1]
-    assert "set aside" in answers["2"].header.error
-    assert sum(2 in call for call in model.calls) == ATTEMPTS
+    assert [len(answers[batch].results) for batch in "13"] == [1, 1]
+    assert "failed 3 times" in answers["2"]
+    assert sum(2 in call for call in model.calls) == MAX_ATTEMPTS
     assert sample(metrics, "batches_set_aside_total", reason="failing") == 1
-    assert bus.depths()[Queue.SET_ASIDE] == 1
+    assert bus.depths()[Queue.DEAD_LETTER] == 1
 
 
 def test_a_broken_worker_ends_and_leaves_the_batch_to_others(bus):
@@ -125,41 +139,52 @@ def test_a_broken_worker_ends_and_leaves_the_batch_to_others(bus):
         assert len(replies(bus, 1)["5"].results) == 1
 
 
-def test_unfit_batches_never_reach_the_model(bus):
+def test_an_unreadable_batch_never_reaches_the_model(bus):
     bus.put(Queue.FILE, Message("junk", "inbox", b"junk"))
-    put(bus, [1], snap_bytes=SNAP_BYTES - 1)
     model = PortModel()
     with worker_on(bus, model) as metrics:
-        assert all(reply.header.error for reply in replies(bus, 2).values())
+        assert "message" in replies(bus, 1)["junk"]
     assert model.calls == []
-    for reason in ("unreadable", "cut_short"):
-        assert sample(metrics, "batches_set_aside_total", reason=reason) == 1
+    assert sample(metrics, "batches_set_aside_total", reason="unreadable") == 1
 
 
-def test_a_producer_stops_when_the_model_needs_more_bytes(bus):
-    with worker_on(bus, PortModel(snap_bytes=SNAP_BYTES + 1)), pytest.raises(ModelChangedError):
-        score(bus, [1])
-
-
-def test_only_a_tap_that_outruns_the_networks_is_degraded(bus, monkeypatch):
+@pytest.mark.parametrize("trained", [False, True], ids=["first day", "trained"])
+def test_only_a_tap_that_outruns_the_networks_is_degraded(trained, trained_model, monkeypatch):
+    """With the real networks, held to a speed of 400 flows a second."""
     monkeypatch.setattr("oddflow.service.worker.loop.TAP_SECONDS", 2 * SLICE_SECONDS)
-    with worker_on(bus, PortModel(0.001)) as metrics:
-        assert not np.isnan(score(bus, range(20), lane=Queue.TAP).scores).any()
-        assert not np.isnan(score(bus, range(400), lane=Queue.FILE).scores).any()
-        put(bus, range(4000), Queue.TAP)
-        results = replies(bus, 1)["0"].results
-    skipped = np.isnan(results.scores[:, 0])
-    assert len(results) == 4000 and 3000 < skipped.sum() < 4000
-    assert results.score[~skipped].min() > 5
-    assert sample(metrics, "flows_without_networks_total") == skipped.sum()
+    monkeypatch.setattr(Pace, "record", lambda *_: None)
+    model, bus = load(trained_model if trained else None, "cpu"), MemoryBus()
+    heads = Heads.concat(
+        list(CaptureReader([ROOT / "samples" / "normal.pcap.gz"], TrafficOptions()))
+    )
+    heads = heads.where(heads.flows["window"] == 0)
+
+    def scored_by_networks(queue, heads):
+        put(bus, [0], queue, heads)
+        return np.isfinite(replies(bus, 1)["0"].results.scores[:, 0]).sum()
+
+    with worker_on(bus, model) as metrics:
+        assert scored_by_networks(Queue.TAP, heads.slice(0, 20)) == 20
+        assert scored_by_networks(Queue.FILE, heads.slice(20, 220)) == 200
+        networks, seen = model.engines.networks, []
+        monkeypatch.setattr(
+            model.raw_scores,
+            "_engines",
+            replace(
+                model.engines, networks=lambda tokens: seen.append(len(tokens)) or networks(tokens)
+            ),
+        )
+        scored = scored_by_networks(Queue.TAP, heads)
+    assert 0 < sum(seen) <= 2 * Pace("cpu").slice_flows
+    assert sample(metrics, "flows_without_networks_total") == len(heads) - scored > 0
 
 
 def test_an_outage_raises_and_the_work_goes_on_afterwards(bus):
-    line = pipeline(bus, [heads_from(range(1000))], patience=0)
+    sending = producer(bus, [heads_from(range(1000))], patience=0)
     with pytest.raises(UnavailableError, match="no scoring worker"):
-        results_of(line)
+        results_of(sending)
     with worker_on(bus):
-        assert results_of(line).flows["src_port"].tolist() == list(range(1000))
+        assert results_of(sending).flows["src_port"].tolist() == list(range(1000))
 
 
 def test_a_batch_that_is_answered_twice_counts_once(bus):
@@ -175,7 +200,7 @@ def test_flows_before_an_error_are_scored(bus):
         raise CaptureError("damaged")
 
     with worker_on(bus):
-        answers = pipeline(bus, source()).replies(lambda: False)
+        answers = producer(bus, source()).replies(lambda: False)
         assert len(next(answers).results) == 2
         with pytest.raises(CaptureError):
             next(answers)
@@ -197,7 +222,11 @@ def test_a_redis_restart_under_an_upload_loses_no_flow(own_redis):
 
 @pytest.mark.parametrize(
     ("speed", "flows"),
-    [(20, SMALLEST_SLICE), (1000, 1000 * SLICE_SECONDS), (1e7, FASTEST_ON_A_GPU * SLICE_SECONDS)],
+    [
+        (20, MIN_SLICE_FLOWS),
+        (1000, 1000 * SLICE_SECONDS),
+        (1e7, MAX_SPEED_ON_A_GPU * SLICE_SECONDS),
+    ],
 )
 def test_calls_are_sized_from_measured_speed(speed, flows):
     pace = Pace("cuda")

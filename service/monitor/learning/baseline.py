@@ -1,163 +1,165 @@
-"""A bounded, fair sample of the tap's recent flows.
-
-Time is cut into slots, by the packets' clock. Every flow has the same chance to be kept, except
-that a slot counts for at most a few times as many flows as a busy one. So a flood or a scan
-thins only its own slots.
-"""
+"""The baseline store: all that is remembered of the tap's traffic, and its files."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
+import threading
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from oddflow.service.bus.choice import later_than
-from oddflow.service.bus.findings import Findings, lots
-from oddflow.service.monitor.learning.slots import KINDS, Reservoir, Slot, by_slot, kinds_of
-from oddflow.traffic.heads import FINAL, REVISED, Heads
+from oddflow.models.hosts.habits import HabitLearner
+from oddflow.service.bus.messages import RecordBatch, ScoredBatch
+from oddflow.service.metrics import Metrics
+from oddflow.service.monitor.learning.drift import Drift, DriftReport
+from oddflow.service.monitor.learning.options import LearningOptions
+from oddflow.service.monitor.learning.sampling import RollingSample, Slot
+from oddflow.service.runtime import log
+from oddflow.service.store import (
+    Arrays,
+    DamagedError,
+    counting_errors,
+    group_of,
+    nested,
+    read_arrays,
+    write_arrays,
+)
+from oddflow.traffic.heads import Heads
 
-LIMITS = (50_000, 10_000)  # for each of KINDS
-SLOTS_IN_SPAN = 288  # five minutes each, in a day
-SHORTEST_SLOT_SECONDS = 5
-MOST_SLOTS = 4096
-LEAST_COVER_SECONDS = 1.0  # of a slot with a single flow
-BUSY_QUANTILE = 0.75  # working hours are more than a quarter of a day, and of a week
-BURST = 3  # times a busy slot
-# Trimming copies, so a sample may outgrow its share by this much first.
-SLACK = 1.25
-# Workers are asked for more packets than the sample needs, in case traffic falls.
-HEADROOM = 2
-# On a quiet network, the baseline reaches back beyond its span until it has seen this many.
-PLENTY_OF_FLOWS = 10_000
+FORMAT_VERSION = 2
+TOTALS = "totals.safetensors"
+SLOT_FILES = "slot-*.safetensors"
+# Saves grow rarer as a run grows longer: a kill loses a twentieth of it, up to the limits below.
+# They also take no more than a twentieth of the time.
+SAVE_SHARE = 0.05
+MAX_SLOT_PAUSE_SECONDS = 60.0
+# The totals are written whole, and can be tens of megabytes. Each minute, that wears out a disk.
+MAX_TOTALS_PAUSE_SECONDS = 900.0
 
 
-class Baseline:
-    """One thread at a time."""
+@dataclass(frozen=True)
+class Extent:
+    """How much of the tap the baseline stands for."""
 
-    def __init__(
-        self, span_seconds: float, plenty: int = 0, limits: tuple[int, int] = LIMITS
-    ) -> None:
-        self._span_seconds = span_seconds
-        self._plenty = max(plenty, PLENTY_OF_FLOWS)
-        self._limits = limits
-        self._width_ns = int(max(span_seconds / SLOTS_IN_SPAN, SHORTEST_SLOT_SECONDS) * 1e9)
-        self._latest: Slot | None = None  # the last to get a new flow
-        self.slots: dict[int, Slot] = {}  # by number, in the order of their arrival
+    flows_seen: int = 0
+    flows_held: int = 0
+    seconds: float = 0.0
+    full: bool = False
+    share: float = 1.0
 
-    @property
-    def flows_seen(self) -> int:
-        return sum(slot.reservoirs[0].seen for slot in self.slots.values())
 
-    @property
-    def flows_held(self) -> int:
-        """A provisional head and its revision are one flow."""
-        heads = (slot.reservoirs[0] for slot in self.slots.values())
-        return sum(min(part.held, math.ceil(part.seen * part.bar)) for part in heads)
+class BaselineStore:
+    """Safe to share between threads, though only one may save."""
 
-    @property
-    def seconds(self) -> float:
-        """The time in which the tap delivered. A gap that spans a whole slot does not count."""
-        return sum(map(self._cover, self.slots))
+    def __init__(self, folder: Path, options: LearningOptions, metrics: Metrics) -> None:
+        """Reads the folder. A damaged file costs only what it held."""
+        self._folder = folder
+        self._counting_errors = counting_errors(metrics, "baseline")
+        self._lock = threading.Lock()
+        self._sample = RollingSample(options.span_seconds, options.learn_flows or 0)
+        self._drift = Drift(options.span_seconds)
+        self._habits = HabitLearner()
+        self._unsaved = False
+        self._opened_at = self._slots_due = self._totals_due = time.monotonic()
+        for draft in folder.glob(".*"):  # of a write that was killed
+            draft.unlink()
+        self._sample.restore(
+            map(Slot.from_arrays, filter(None, map(_read, folder.glob(SLOT_FILES))))
+        )
+        if totals := _read(folder / TOTALS):
+            self._drift.restore(group_of("drift", totals))
+            self._habits = HabitLearner(group_of("habits-0", totals) or None)
 
-    @property
-    def full(self) -> bool:
-        return len(self.slots) >= MOST_SLOTS
+    def add_scores(self, batch: ScoredBatch) -> None:
+        with self._lock:
+            self._sample.add(batch)
+            self._drift.add(batch)
+            self._habits.add(batch.results.flows)
+            self._unsaved = True
 
-    @property
-    def share(self) -> float:
-        """Of the tap's flows, those whose packets are wanted now."""
-        usual = HEADROOM * self._limits[0] / max(float(self._weights(0).sum()), 1)
-        return min(usual, self._latest.reservoirs[0].bar if self._latest else 1.0)
+    def add_records(self, batch: RecordBatch) -> None:
+        pass
 
-    def restore(self, slots: Iterable[Slot]) -> None:
-        """They may have been made for another span."""
-        for slot in sorted(slots, key=lambda slot: slot.arrived_ns):
-            known = self.slots.setdefault(slot.first_ns // self._width_ns, slot)
-            if known is not slot:
-                known.merge(slot)
-        self._trim()
+    def expire(self) -> None:
+        with self._lock:
+            self._sample.expire()
 
-    def add(self, findings: Findings) -> None:
-        flows = findings.results.flows
-        drawn, kinds, fresh = lots(flows), kinds_of(flows), flows["stage"] != REVISED
-        places = np.full(len(flows), -1)  # in `findings.heads`
-        places[findings.rows] = np.arange(len(findings.rows))
-        # Above the first flow that came without packets, only the anomalous ones have theirs.
-        ends = [drawn[(places < 0) & (kinds == kind)].min(initial=1) for kind in range(len(KINDS))]
-        for number, rows in by_slot(flows, self._width_ns, self.slots):
-            slot = self._slot(number, flows["start_ns"][rows])
-            self._latest = slot if fresh[rows].any() else self._latest
-            for kind, reservoir in enumerate(slot.reservoirs):
-                mine = rows[kinds[rows] == kind]
-                reservoir.seen += int(fresh[mine].sum())
-                if len(mine := mine[drawn[mine] < min(ends[kind], reservoir.bar)]):
-                    reservoir.add(findings.heads.take(places[mine]))
-                if reservoir.held > SLACK * self._limits[kind]:
-                    self._trim()
+    def extent(self) -> Extent:
+        with self._lock:
+            sample = self._sample
+            return Extent(
+                sample.flows_seen, sample.flows_held, sample.seconds, sample.full, sample.share
+            )
 
-    def tidy(self) -> None:
-        """Drop the slots that are no longer recent, and trim the rest. Call it now and then."""
-        weights = self._weights(0)  # so that a scan is not taken for plenty of flows
-        seconds, seen = self.seconds, weights.sum()
-        for number, weight in zip(list(self.slots), weights, strict=True):
-            seconds -= self._cover(number)
-            seen -= weight
-            if len(self.slots) <= MOST_SLOTS and (
-                seconds < self._span_seconds or seen < self._plenty
-            ):
-                break
-            del self.slots[number]
-        self._trim()
+    def drift(self, in_use: tuple[str, float | None] | None) -> DriftReport:
+        """`in_use` is the model's ID and the false-alarm rate, once those are known."""
+        with self._lock:
+            if in_use:
+                self._drift.follow(*in_use)
+            return self._drift.report()
 
-    def draw(self) -> Heads:
-        """The sample, in order of time. A head that is still provisional stands for its flow."""
-        parts = []
-        for kind, limit in enumerate(self._limits):
-            weights, seen = self._weights(kind), self._seen(kind)
-            shares = weights * min(1, limit / max(weights.sum(), 1))
-            for slot, share, count in zip(self.slots.values(), shares, seen, strict=True):
-                reservoir = slot.reservoirs[kind]
-                heads = reservoir.trim(reservoir.held)
-                parts.append(heads.where(lots(heads.flows) < share / max(count, 1)))
-        heads = Heads.concat(parts)
-        heads = heads.take(np.argsort(heads.flows["start_ns"], kind="stable"))
-        heads.flows["stage"] = FINAL
-        return heads
+    def draw(self, distrusted: Collection[str], before: Arrays | None) -> tuple[Heads, int, Arrays]:
+        """The sample, the number of flows that it stands for, and the hosts' habits."""
+        with self._lock:
+            habits = self._habits.habits(distrusted, before)
+            return self._sample.heads(), self._sample.flows_seen, habits
 
-    def _slot(self, number: int, times: NDArray[np.int64]) -> Slot:
-        first, last = int(times.min()), int(times.max())
-        if number not in self.slots:
-            newest = next(reversed(self.slots.values()), None)
-            arrived = later_than(newest.arrived_ns if newest else 0)
-            self.slots[number] = Slot(arrived, first, last, [Reservoir() for _ in KINDS])
-        slot = self.slots[number]
-        slot.first_ns, slot.last_ns = min(slot.first_ns, first), max(slot.last_ns, last)
-        slot.unsaved = True
-        return slot
+    def save_if_due(self) -> None:
+        if (started := time.monotonic()) < self._slots_due:
+            return
+        totals = started >= self._totals_due
+        try:
+            self.save(totals)
+        finally:
+            ended = time.monotonic()
+            pause = max((ended - self._opened_at) * SAVE_SHARE, (ended - started) / SAVE_SHARE)
+            self._slots_due = ended + min(pause, MAX_SLOT_PAUSE_SECONDS)
+        if totals:
+            self._totals_due = ended + min(pause, MAX_TOTALS_PAUSE_SECONDS)
 
-    def _cover(self, number: int) -> float:
-        slot, after = self.slots[number], self.slots.get(number + 1)
-        end = after.first_ns if after else slot.last_ns
-        return max((end - slot.first_ns) / 1e9, LEAST_COVER_SECONDS)
+    def save(self, totals: bool = True) -> None:
+        """Writes the slots that have new flows, or far fewer than their files, and the totals."""
+        with self._lock:
+            if not self._unsaved:
+                return
+            self._unsaved = not totals
+            slots = list(self._sample.slots.values())
+            saved = self._totals() if totals else None
+        try:
+            with self._counting_errors:
+                self._save_slots(slots)
+                if saved:
+                    write_arrays(self._folder / TOTALS, saved, FORMAT_VERSION)
+        except OSError:
+            self._unsaved = True
+            raise
 
-    def _seen(self, kind: int) -> NDArray[np.float64]:
-        return np.array([slot.reservoirs[kind].seen for slot in self.slots.values()], np.float64)
+    def _totals(self) -> Arrays:
+        habits = {name: np.copy(array) for name, array in self._habits.save().items()}
+        return nested("drift", self._drift.to_arrays()) | nested("habits-0", habits)
 
-    def _weights(self, kind: int) -> NDArray[np.float64]:
-        """How many flows each slot counts for."""
-        seen = self._seen(kind)
-        if not seen.any():
-            return seen
-        busy = float(np.quantile(seen[seen > 0], BUSY_QUANTILE, method="higher"))
-        return np.minimum(seen, max(BURST * busy, self._limits[kind] / len(seen)))
+    def _save_slots(self, slots: list[Slot]) -> None:
+        paths = [self._folder / SLOT_FILES.replace("*", str(slot.arrived_ns)) for slot in slots]
+        for gone in set(self._folder.glob(SLOT_FILES)).difference(paths):
+            gone.unlink()
+        for slot, path in zip(slots, paths, strict=True):
+            if slot.unsaved or 2 * slot.held < slot.saved_flows:
+                with self._lock:
+                    saved, slot.unsaved, slot.saved_flows = slot.to_arrays(), False, slot.held
+                try:
+                    write_arrays(path, saved, FORMAT_VERSION)
+                except OSError:
+                    slot.unsaved = True
+                    raise
 
-    def _trim(self) -> None:
-        for kind in range(len(KINDS)) if self.slots else ():
-            limit, weights = self._limits[kind], self._weights(kind)
-            # Early on a flood cannot be told from a busy time, so each slot has a share by right.
-            shares = np.maximum(limit * weights / max(weights.sum(), 1), limit / 2 / len(weights))
-            for slot, share in zip(self.slots.values(), np.ceil(shares).tolist(), strict=True):
-                if slot.reservoirs[kind].held > SLACK * share:
-                    slot.reservoirs[kind].trim(int(share))
+
+def _read(path: Path) -> Arrays | None:
+    try:
+        return read_arrays(path, FORMAT_VERSION)
+    except FileNotFoundError:
+        return None
+    except DamagedError as error:
+        log.warning("%s; learning goes on without it", error)
+        return None

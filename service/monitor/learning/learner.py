@@ -1,4 +1,4 @@
-"""Keeps the baseline, trains on it, and says which model the workers use."""
+"""Keeps the baseline, decides when to train on it, and hands the result to the model registry."""
 
 from __future__ import annotations
 
@@ -7,101 +7,122 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from oddflow.errors import OddflowError
-from oddflow.models.results import DEFAULT_FALSE_ALARM_RATE
-from oddflow.service.bus import Bus, UnavailableError
-from oddflow.service.bus.archive import Parcel
-from oddflow.service.bus.choice import Named
-from oddflow.service.bus.findings import Findings, ask_for_share
-from oddflow.service.bus.refusals import Refusals
-from oddflow.service.bus.registry import Catalogue
-from oddflow.service.bus.thresholds import Override, newest_override
-from oddflow.service.bus.workers import WorkerStatus, ready_workers
+from oddflow.service.bus import UnavailableError
+from oddflow.service.bus.archive import Archive
+from oddflow.service.bus.control import ModelRef, Quota
+from oddflow.service.bus.messages import Origin, RecordBatch, ScoredBatch
 from oddflow.service.metrics import Metrics
 from oddflow.service.monitor.alerts.feedback import Feedback
-from oddflow.service.monitor.learning.course import Course, Outcome
-from oddflow.service.monitor.learning.lesson import Lesson, Plan, Trial
-from oddflow.service.monitor.learning.memory import Memory
+from oddflow.service.monitor.control import ControlWriter
+from oddflow.service.monitor.learning.baseline import BaselineStore, Extent
 from oddflow.service.monitor.learning.options import LearningOptions
-from oddflow.service.monitor.learning.progress import clock_time, in_words, progress_of
-from oddflow.service.monitor.learning.saving import SaveSchedule
-from oddflow.service.monitor.learning.shelf import Shelf
-from oddflow.service.monitor.learning.status import Display, KeptModel, Learning, State
-from oddflow.service.runtime import log, repeating
-from oddflow.service.saving import Saving
+from oddflow.service.monitor.learning.status import (
+    KeptModel,
+    Learning,
+    Reporter,
+    State,
+    clock_time,
+    learning_summary,
+)
+from oddflow.service.monitor.learning.training_job import Outcome, Plan, TrainingJob
+from oddflow.service.monitor.learning.training_set import TrainingSet, Trial
+from oddflow.service.monitor.registry import ConflictError
+from oddflow.service.runtime import repeating
 
 STEP_SECONDS = 0.5
+# Flow records follow the scores of their flows, so training waits this long for the last of them.
+RECORDS_SECONDS = 2.0
+_NO_LIMIT = 10**15
 
 
-class NotNowError(OddflowError):
-    """The request does not fit the state of learning."""
+def remaining(extent: Extent, options: LearningOptions) -> Quota:
+    """Learning ends at the first of its targets, but not with too few flows to train on."""
+    quota = Quota(
+        flows=options.learn_flows - extent.flows_seen if options.learn_flows else _NO_LIMIT,
+        seconds=options.target_seconds - extent.seconds if options.target_seconds else _NO_LIMIT,
+    )
+    if quota.open and not extent.full:
+        return quota
+    return Quota(flows=max(options.min_flows - extent.flows_held, 0), seconds=_NO_LIMIT)
 
 
 class Learner:
     def __init__(
         self,
-        bus: Bus,
         state: Path,
         metrics: Metrics,
         options: LearningOptions,
-        catalogue: Catalogue,
+        device: str,
+        control: ControlWriter,
         feedback: Callable[[], Feedback],
     ) -> None:
-        """Writes no file: the state folder is this process's only inside `running`.
-
-        It does put the saved models on the bus, where a worker that starts next finds them.
-        """
-        self._bus = bus
+        """Touches no file: the state folder is this process's only inside `running`."""
+        self._open_baseline = partial(BaselineStore, state / "baseline", options, metrics)
+        self._opened: BaselineStore | None = None
         self._options = options
+        self._control = control
+        self._registry = control.registry
         self._feedback = feedback
-        self._display = Display(metrics)
-        self._refusals = Refusals(metrics)
-        self._memory = Memory(state / "baseline", options)
-        self._shelf = Shelf(state / "models", bus, catalogue, self._refusals)
-        self._course = Course(state / "training", metrics, self._material)
-        self._saving_memory = Saving("baseline", metrics)
-        self._saving_shelf = Saving("models", metrics)
-        self._lock = threading.Lock()  # for the shelf and the course
-        self._extent, self._drift = self._memory.review(None)
-        self._workers: list[WorkerStatus] = []
-        self._rate = DEFAULT_FALSE_ALARM_RATE
-        self._shelf.load()
-        with suppress(UnavailableError):
-            self._shelf.share()
+        self._reporter = Reporter(metrics)
+        self._job = TrainingJob(state / "training", metrics, device, self._training_inputs)
+        self._lock = threading.Lock()  # for the job
+        self._due_since = math.inf
+
+    @property
+    def _baseline(self) -> BaselineStore:
+        if (baseline := self._opened) is None:
+            raise UnavailableError("this gateway does not learn")
+        return baseline
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        self._memory.load()
-        self._shelf.load()
-        schedule = SaveSchedule(self._memory, self._saving_memory)
+        self._opened = baseline = self._open_baseline()
         try:
-            self._course.resume()
-            with suppress(UnavailableError):
-                self._step()
+            self._job.resume()
+            self._step()
             with (
                 repeating("learning", self._step, STEP_SECONDS),
-                repeating("keeping the baseline", schedule.step, STEP_SECONDS),
+                repeating("saving the baseline", baseline.save_if_due, STEP_SECONDS),
             ):
                 yield
         finally:
             with self._lock:
-                self._course.stop()
-                self._save_shelf()
-            with self._saving_memory():
-                self._memory.save()
-            self._display.clear()
+                self._job.stop()
+            self._opened = None
+            self._reporter.clear()
+            with suppress(OSError):  # it is counted
+                baseline.save()
 
-    def observe(self, findings: Findings) -> None:
-        """Takes each batch of the tap once. A full disk is no error here."""
-        self._memory.add(findings)
+    def add_scores(self, batch: ScoredBatch) -> None:
+        if batch.origin is Origin.TAP:
+            self._baseline.add_scores(batch)
+
+    def add_records(self, batch: RecordBatch) -> None:
+        if batch.origin is Origin.TAP:
+            self._baseline.add_records(batch)
+
+    def publish_quota(self) -> None:
+        """Call it before batches are acked, because a followed folder then reads on."""
+        if not self._calibrated():
+            self._ask_for_flows()
 
     def status(self) -> Learning:
-        """Waits for nothing, and is at most a step behind."""
-        extent, ledger = self._extent, self._shelf.ledger
-        state, progress, summary = self._state()
-        refused = [reason for worker in self._workers for reason in worker.stock.refused]
+        extent, manifest = self._baseline.extent(), self._registry.manifest
+        model, thresholds, workers = (
+            self._control.model,
+            self._control.thresholds,
+            self._control.workers,
+        )
+        rate = None if thresholds.raw else thresholds.false_alarm_rate
+        drift = self._baseline.drift((model, rate) if model and workers else None)
+        state, progress, summary = self._state(extent, drift.drifting)
+        if trial := manifest.trial:
+            stale = (trial.current, trial.false_alarm_rate) != (model, rate)
+            trial = trial.model_copy(update={"stale": stale})
+        refused = [reason for worker in workers for reason in worker.loader.refused]
         return Learning(
             state=state,
             summary=summary,
@@ -111,80 +132,58 @@ class Learner:
             seconds=round(extent.seconds, 1),
             target_flows=self._options.learn_flows,
             target_seconds=self._options.target_seconds,
-            drift=self._drift,
-            current=self._kept(ledger.choice.current),
-            previous=self._kept(ledger.choice.previous),
-            candidate=self._kept(ledger.candidate, ledger.trial),
-            error=self._course.error,
-            refused=list(dict.fromkeys([*self._refusals.reasons, *refused])),
+            drift=drift,
+            current=self._kept(manifest.current),
+            previous=self._kept(manifest.previous),
+            candidate=self._kept(manifest.candidate, trial),
+            error=self._job.error,
+            refused=list(dict.fromkeys([*self._registry.refusals.reasons, *refused])),
         )
 
     def train(self, activate: bool) -> None:
         """Start training a candidate on the baseline as it is now."""
         with self._lock:
-            if self._course.running:
-                raise NotNowError("a model is being trained already")
-            self._review()
-            if (held := self._extent.flows_held) < (fewest := self._options.fewest_flows):
-                raise NotNowError(f"the tap has given {held} flows, and training needs {fewest}")
+            if self._job.running:
+                raise ConflictError("a model is being trained already")
+            if (held := self._baseline.extent().flows_held) < (needed := self._options.min_flows):
+                raise ConflictError(f"the tap has given {held} flows, and training needs {needed}")
             self._begin(activate)
 
-    def activate(self) -> None:
-        self._act(self._shelf.activate, "there is no candidate: train one with POST /model/train")
-
-    def roll_back(self) -> None:
-        self._act(self._shelf.roll_back, "there is no previous model")
-
-    def _act(self, act: Callable[[], bool], refusal: str) -> None:
-        with self._lock:
-            self._look_at_bus()  # a change of --model that came first must count first
-            if not act():
-                raise NotNowError(refusal)
-            self._save_shelf()
-            with suppress(UnavailableError):  # then the next step does it
-                self._shelf.share()
-
     def _step(self) -> None:
+        self._baseline.expire()
         with self._lock:
-            try:
-                self._look_at_bus()
-                ask_for_share(self._bus, self._extent.share)
-            except UnavailableError:
-                self._workers = []
-                raise
-            finally:  # training and saving go on while the bus is away
-                self._review()
-                if outcome := self._course.step():
-                    self._take(outcome)
-                elif self._course.plan is None and self._training_is_due():
+            if outcome := self._job.step():
+                self._take(outcome)
+            elif self._job.plan is None and self._training_is_due():
+                self._due_since = min(self._due_since, time.monotonic())
+                if time.monotonic() - self._due_since >= RECORDS_SECONDS:
                     self._begin(activate=True)
-                self._save_shelf()
-                self._display.show(self.status(), self._rate)
+            else:
+                self._due_since = math.inf
+        self._ask_for_flows()
+        self._reporter.show(self.status(), self._control.thresholds.false_alarm_rate)
 
-    def _look_at_bus(self) -> None:
-        self._workers = workers = ready_workers(self._bus)
-        self._shelf.share(workers)
-        if workers:
-            override = newest_override(self._bus, Override())
-            self._rate = override.false_alarm_rate or workers[-1].false_alarm_rate
-
-    def _review(self) -> None:
-        model = self._current_id() or (self._workers[-1].model if self._workers else None)
-        self._extent, self._drift = self._memory.review(model)
+    def _ask_for_flows(self) -> None:
+        with self._control.lock:  # or a quota that was worked out earlier could be written later
+            extent = self._baseline.extent()
+            done = self._job.plan or self._calibrated()
+            self._control.ask_for(
+                extent.share, Quota() if done else remaining(extent, self._options)
+            )
 
     def _current_id(self) -> str | None:
-        return current.card.id if (current := self._shelf.current) else None
+        return current.id if (current := self._registry.manifest.current) else None
 
     def _calibrated(self) -> bool:
-        if current := self._shelf.current:
+        if current := self._registry.current:
             return current.card.calibrated
-        return any(worker.card["calibrated"] for worker in self._workers)
+        return any(worker.card.calibrated for worker in self._control.workers)
 
     def _training_is_due(self) -> bool:
         """Not before a worker has said whether it was given a model."""
-        if not self._workers or progress_of(self._extent, self._options) < 1:
+        if not self._control.workers or remaining(self._baseline.extent(), self._options).open:
             return False
-        age = time.time() - self._shelf.ledger.choice.changed_ns / 1e9
+        age = time.time() - self._registry.manifest.activated_ns / 1e9
         return not self._calibrated() or age >= (self._options.retrain_seconds or math.inf)
 
     def _begin(self, activate: bool) -> None:
@@ -192,50 +191,48 @@ class Learner:
             activate=activate,
             replaces=self._current_id(),
             effort=self._options.learn_effort,
-            false_alarm_rate=self._rate,
+            false_alarm_rate=self._control.thresholds.false_alarm_rate,
         )
-        self._course.begin(plan)
+        self._job.begin(plan)
 
-    def _material(self) -> tuple[Lesson, Parcel | None]:
-        rival = self._shelf.current if self._calibrated() else None
+    def _training_inputs(self) -> tuple[TrainingSet, Archive | None]:
+        current = self._registry.current if self._calibrated() else None
         feedback = self._feedback()
-        drawn = self._memory.draw(feedback.distrusted, rival.contents.habits if rival else None)
-        return Lesson.prepare(*drawn, feedback, trial=rival is not None), rival
+        drawn = self._baseline.draw(
+            feedback.distrusted, current.contents.habits if current else None
+        )
+        return TrainingSet.prepare(*drawn, feedback, trial=current is not None), current
 
     def _take(self, outcome: Outcome) -> None:
-        self._shelf.add_candidate(outcome.parcel, outcome.trial)
-        if outcome.plan.activate and outcome.plan.replaces == self._current_id():
-            self._shelf.activate()
-        else:
-            log.info("model %s waits for POST /model/activate", outcome.parcel.card.id)
-        self._save_shelf()
-        self._course.end()
+        with self._control.changing() as registry:
+            activate = outcome.plan.activate and outcome.plan.replaces == self._current_id()
+            registry.add_trained(outcome.archive, outcome.trial, activate)
+            with suppress(OSError):  # deleting the job's files makes room for the next try
+                registry.save()
+        self._job.end()
 
-    def _save_shelf(self) -> None:
-        with self._saving_shelf():
-            self._shelf.save()
-
-    def _state(self) -> tuple[State, float, str]:
+    def _state(self, extent: Extent, drifting: bool) -> tuple[State, float, str]:
         """With its progress, and in a sentence."""
-        course, extent = self._course, self._extent
-        if retry_at := course.retry_at:
+        job = self._job
+        if retry_at := job.retry_at:
             pause = clock_time(max(0, retry_at - time.monotonic()))
             return State.FAILED, 0, f"Training failed, and is tried again in {pause}."
-        if course.plan:
-            return State.TRAINING, course.progress, f"Training a model: {course.progress:.0%} done."
-        if self._shelf.is_unfit(self._workers):
+        if job.plan:
+            return State.TRAINING, job.progress, f"Training a model: {job.progress:.0%} done."
+        if self._registry.is_unfit(self._control.workers):
             return State.FAILED, 0, "No worker can run the model that was chosen."
         if self._calibrated():
             summary = "Watching the traffic." if extent.flows_seen else "No tap has sent a flow."
             drift = "Far more flows are flagged than was set: the traffic has drifted."
-            return State.WATCHING, 1, drift if self._drift.drifting else summary
+            return State.WATCHING, 1, drift if drifting else summary
         if extent.flows_seen:
-            progress = progress_of(extent, self._options)
-            return State.LEARNING, progress, in_words(extent, self._options)
+            return State.LEARNING, *learning_summary(extent, self._options)
         return State.WAITING, 0, "Waiting for a tap to learn from. Until then there are no alerts."
 
-    def _kept(self, model: Named | None, trial: Trial | None = None) -> KeptModel | None:
-        if model is None or (parcel := self._shelf.parcels.get(model.id)) is None:
+    def _kept(self, model: ModelRef | None, trial: Trial | None = None) -> KeptModel | None:
+        if model is None or (archive := self._registry.archives.get(model.id)) is None:
             return None
-        folder, trained_on = str((self._shelf.folder / model.id).absolute()), parcel.card.trained_on
-        return KeptModel(**dict(model), folder=folder, trained_on=trained_on, trial=trial)
+        folder = str((self._registry.folder / model.id).absolute())
+        return KeptModel(
+            **dict(model), folder=folder, trained_on=archive.card.trained_on, trial=trial
+        )

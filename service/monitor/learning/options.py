@@ -8,10 +8,10 @@ import typer
 from oddflow import durations
 from oddflow.settings import SettingsError
 
-USUAL_TIME = "24h"
+DEFAULT_TIME = "24h"
 # Fewer flows than this say too little of a network, unless the operator asks for just so many.
-FEWEST_FLOWS = 500
-FEWEST_ASKED_FOR = 200
+MIN_FLOWS = 500
+MIN_LEARN_FLOWS = 200
 
 
 @dataclass(frozen=True)
@@ -21,14 +21,14 @@ class LearningOptions:
         typer.Option(
             metavar="TIME",
             help="With no model, learn from this much of the tap's traffic, such as 90m or 7d.  "
-            f"[default: {USUAL_TIME}, unless --learn-flows is given]",
+            f"[default: {DEFAULT_TIME}, unless --learn-flows is given]",
         ),
     ] = None
     learn_flows: Annotated[
         int | None,
         typer.Option(
             metavar="N",
-            min=FEWEST_ASKED_FOR,
+            min=MIN_LEARN_FLOWS,
             help="Learn from this many flows. With --learn-time, the first to be reached counts.",
         ),
     ] = None
@@ -50,16 +50,16 @@ class LearningOptions:
 
     @property
     def span_seconds(self) -> float:
-        """How much traffic the baseline and the watch for drift look back over."""
-        return _seconds("--learn-time", self.learn_time) or durations.seconds(USUAL_TIME)
+        """How much traffic the baseline and drift look back over."""
+        return _seconds("--learn-time", self.learn_time) or durations.seconds(DEFAULT_TIME)
 
     @property
     def target_seconds(self) -> float | None:
         return None if self.learn_flows and self.learn_time is None else self.span_seconds
 
     @property
-    def fewest_flows(self) -> int:
-        return min(self.learn_flows or FEWEST_FLOWS, FEWEST_FLOWS)
+    def min_flows(self) -> int:
+        return min(self.learn_flows or MIN_FLOWS, MIN_FLOWS)
 
     @property
     def retrain_seconds(self) -> float | None:

@@ -9,8 +9,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from oddflow.service.metrics import Metrics
+from oddflow.service.monitor.learning.baseline import Extent
 from oddflow.service.monitor.learning.drift import DriftReport
-from oddflow.service.monitor.learning.lesson import Trial
+from oddflow.service.monitor.learning.options import LearningOptions
+from oddflow.service.monitor.learning.training_set import Trial
 from oddflow.service.runtime import log
 
 # Progress is logged in so many steps, and no more often than this.
@@ -51,7 +53,33 @@ class Learning(BaseModel):
     refused: list[str] = Field(description="Why models were refused, since the last good one.")
 
 
-class Display:
+def learning_summary(extent: Extent, options: LearningOptions) -> tuple[float, str]:
+    """How far the first baseline is, from 0 to 1 and in words."""
+    by_time = extent.seconds / options.target_seconds if options.target_seconds else 0
+    by_flows = extent.flows_seen / options.learn_flows if options.learn_flows else 0
+    reached, enough = max(by_time, by_flows, extent.full), extent.flows_held / options.min_flows
+    if reached >= 1 > enough:
+        return enough, (
+            f"Learning goes on past its end, since {extent.flows_held:,} flows are too few: "
+            f"a model needs {options.min_flows:,}."
+        )
+    flows, span = f"{extent.flows_seen:,}", clock_time(extent.seconds)
+    if options.learn_flows:
+        flows += f" of {options.learn_flows:,}"
+    if options.target_seconds:
+        span += f" of {clock_time(options.target_seconds)}"
+    return min(reached, enough, 1.0), (
+        f"Learning this network: {flows} flows in {span}. "
+        "Then a model is trained and put to use, and alerts begin."
+    )
+
+
+def clock_time(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+class Reporter:
     """Keeps the metrics up to date, and logs what has changed."""
 
     def __init__(self, metrics: Metrics) -> None:
@@ -80,7 +108,7 @@ class Display:
         self._progress.set(status.progress)
         self._flows.set(status.baseline_flows)
         self._alarm_rate.set(drift.alarm_rate or 0)
-        self._set_rate.set(drift.false_alarm_rate or set_rate)
+        self._set_rate.set(set_rate)
         self._drift.set(drift.drifting)
         self._log_progress(status)
         self._log_drift(drift)

@@ -9,8 +9,16 @@ from oddflow.captures import CaptureReader
 from oddflow.errors import ModelError
 from oddflow.models.encoding.grid import SNAP_BYTES
 from oddflow.service.monitor.alerts.feedback import Feedback
-from oddflow.service.monitor.learning.lesson import MODEL, PLAN, RIVAL, TRIAL, Lesson, Plan, Trial
-from oddflow.service.monitor.learning.process import TrainingProcess
+from oddflow.service.monitor.learning.training_job import (
+    CURRENT,
+    MODEL,
+    PLAN,
+    TRAINING_SET,
+    TRIAL,
+    Plan,
+    TrainingProcess,
+)
+from oddflow.service.monitor.learning.training_set import TrainingSet, Trial
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
 from tests.conftest import ROOT
@@ -20,23 +28,23 @@ from tests.service.processes import START_SECONDS, wait_until
 BAD, MARKED = 1, 2  # as destination ports
 
 
-def lesson_with(examples, trial=True):
+def training_set(examples, trial=True):
     sample = flows_at(0, DAY, 10_000, dest_port=np.arange(10_000) % 100 == 0)
     normal = flows_at(-DAY, 1, examples, dest_port=MARKED, src_port=np.arange(examples))
     feedback = Feedback(normal, lambda flows: flows["dest_port"] == BAD, [])
-    return Lesson.prepare(sample, 10_000, {}, feedback, trial)
+    return TrainingSet.prepare(sample, 10_000, {}, feedback, trial)
 
 
 def test_confirmed_flows_are_left_out_and_a_tenth_is_kept_for_the_trial():
-    lesson = lesson_with(0)
-    assert BAD not in lesson.heads.flows["dest_port"]
-    assert (len(lesson.heads), len(lesson.unseen), len(lesson.confirmed)) == (8910, 990, 100)
-    assert not np.isin(lesson.unseen.flows["flow_id"], lesson.heads.flows["flow_id"]).any()
-    assert len(lesson_with(0, trial=False).heads) == 9900
+    flows = training_set(0)
+    assert BAD not in flows.heads.flows["dest_port"]
+    assert (len(flows.heads), len(flows.unseen), len(flows.confirmed)) == (8910, 990, 100)
+    assert not np.isin(flows.unseen.flows["flow_id"], flows.heads.flows["flow_id"]).any()
+    assert len(training_set(0, trial=False).heads) == 9900
 
 
 def test_an_example_marked_normal_is_in_every_tenth_of_the_time():
-    heads = lesson_with(4).heads
+    heads = training_set(4).heads
     assert (np.diff(seconds_of(heads)) >= 0).all()
     assert (heads.packets["time_ns"][:, 0] == heads.flows["start_ns"]).all()
     tenths = np.arange(len(heads)) * 10 // len(heads)
@@ -46,7 +54,7 @@ def test_an_example_marked_normal_is_in_every_tenth_of_the_time():
 
 
 def test_many_examples_do_not_crowd_out_the_traffic():
-    flows = lesson_with(5000).heads.flows
+    flows = training_set(5000).heads.flows
     marked = flows[flows["dest_port"] == MARKED]
     assert 0.04 < len(marked) / len(flows) < 0.05
     assert set(np.unique(marked["src_port"], return_counts=True)[1]) == {3}
@@ -55,7 +63,7 @@ def test_many_examples_do_not_crowd_out_the_traffic():
 def run_on(folder):
     plan = Plan(activate=False, replaces=None, effort=1, false_alarm_rate=0.001)
     (folder / PLAN).write_text(plan.model_dump_json())
-    wait_until(TrainingProcess(folder).finished, START_SECONDS)
+    wait_until(TrainingProcess(folder, "cpu").finished, START_SECONDS)
 
 
 def test_the_trial_counts_what_each_model_flags(tmp_path, trained_model, write_model):
@@ -63,16 +71,18 @@ def test_the_trial_counts_what_each_model_flags(tmp_path, trained_model, write_m
         Heads.concat(list(CaptureReader([path], TrafficOptions(snap_bytes=SNAP_BYTES))))
         for path in (ROOT / "samples" / f"{name}.pcap.gz" for name in ("normal", "suspect"))
     )
-    Lesson(normal, 1, {}, normal.slice(0, 200), suspect, Heads.empty()).write(tmp_path)
-    rival = write_model(tmp_path / RIVAL, "rival")
+    TrainingSet(normal, 1, {}, normal.slice(0, 200), suspect, Heads.empty()).write(
+        tmp_path / TRAINING_SET
+    )
+    current = write_model(tmp_path / CURRENT, "current")
     shutil.copytree(trained_model, tmp_path / MODEL)  # as if the service had stopped just then
     run_on(tmp_path)
     trial = Trial.model_validate_json((tmp_path / TRIAL).read_bytes())
-    assert (trial.current, trial.unseen.flows, trial.marked_normal.flows) == (rival, 200, 0)
+    assert (trial.current, trial.unseen.flows, trial.marked_normal.flows) == (current, 200, 0)
     assert trial.confirmed.by_current == trial.confirmed.by_candidate > trial.unseen.by_candidate
 
 
 def test_the_process_says_what_went_wrong(tmp_path):
-    (tmp_path / "lesson.safetensors").write_text("not arrays")
-    with pytest.raises(ModelError, match=r"lesson\.safetensors is damaged$"):
+    (tmp_path / TRAINING_SET).write_text("not arrays")
+    with pytest.raises(ModelError, match=r"training-set\.safetensors is damaged$"):
         run_on(tmp_path)

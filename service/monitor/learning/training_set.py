@@ -1,4 +1,4 @@
-"""What the training process is given, and what it says of the model that it made."""
+"""The flows that a model is trained on, and those on which it is compared with the current one."""
 
 from __future__ import annotations
 
@@ -8,44 +8,21 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, Field
 
-from oddflow.models.folder import Arrays
 from oddflow.service.monitor.alerts.feedback import Feedback
-from oddflow.service.monitor.learning import arrays
-from oddflow.traffic.heads import FINAL, HEAD_PACKETS, Heads
+from oddflow.service.store import Arrays, group_of, nested, read_arrays, write_arrays
+from oddflow.traffic.heads import HEAD_PACKETS, Heads
+from oddflow.traffic.storage import heads_from_arrays, heads_to_arrays
 
-# In the training folder:
-LESSON = "lesson.safetensors"
-PLAN = "plan.json"  # written last, so it marks a training that can be resumed
-RIVAL = "rival"  # the model in use, if there is one
-MODEL = "model"
-TRIAL = "trial.json"
-
+FORMAT_VERSION = 2
 # Training holds out whole tenths of the time. With a copy in each tenth, an example that was
 # marked normal is both learned and calibrated for. The neighbour detector needs three.
-MOST_COPIES, FEWEST_COPIES = 10, 3
+MAX_COPIES, MIN_COPIES = 10, 3
 # More copies than this would lower the thresholds for all other traffic.
-COPIES_SHARE, COPIES_AT_LEAST = 0.05, 200
+COPIES_SHARE, MIN_COPIES_ROOM = 0.05, 200
 # The trial takes runs of flows, as single ones would have twins in the training.
 RUNS, ONE_RUN_IN = 100, 10
-MOST_TRIED = 2000
+MAX_TRIED = 2000
 _SETS = ("heads", "unseen", "confirmed", "marked_normal")
-
-
-class Plan(BaseModel, frozen=True):
-    format_version: int = arrays.FORMAT_VERSION
-    activate: bool
-    replaces: str | None  # the model in use at the start; a later act of the operator's stands
-    effort: float
-    seed: int = 0
-    false_alarm_rate: float
-
-
-class Report(BaseModel):
-    """One line of the training process's output."""
-
-    progress: float = Field(default=0, ge=0, le=1)
-    note: str | None = None
-    error: str | None = None
 
 
 class Flagged(BaseModel):
@@ -62,10 +39,11 @@ class Trial(BaseModel):
     unseen: Flagged = Field(description="Recent flows that it did not learn. Fewer is better.")
     confirmed: Flagged = Field(description="Flows of confirmed incidents. More is better.")
     marked_normal: Flagged = Field(description="Examples marked normal. Fewer is better.")
+    stale: bool = Field(default=False, description="The model or the rate has changed since.")
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingSet:
     heads: Heads  # in order of time
     flows_seen: int
     habits: Arrays
@@ -76,7 +54,7 @@ class Lesson:
     @staticmethod
     def prepare(
         sample: Heads, flows_seen: int, habits: Arrays, feedback: Feedback, trial: bool
-    ) -> Lesson:
+    ) -> TrainingSet:
         """Flows that were only flagged stay in: without its tail, each model would flag more."""
         bad = feedback.confirmed(sample.flows)
         rows = np.flatnonzero(~bad)
@@ -84,20 +62,21 @@ class Lesson:
         tried = (runs % ONE_RUN_IN == ONE_RUN_IN // 2) & trial
         heads = _with_copies(sample.take(rows[~tried]), feedback.normal)
         sets = sample.take(rows[tried]), sample.take(np.flatnonzero(bad)), feedback.normal
-        return Lesson(heads, flows_seen, habits, *(_at_most(part, MOST_TRIED) for part in sets))
+        return TrainingSet(heads, flows_seen, habits, *(_at_most(part, MAX_TRIED) for part in sets))
 
-    def write(self, folder: Path) -> None:
-        saved = arrays.nested("habits", self.habits) | {"seen": np.array([self.flows_seen])}
+    def write(self, path: Path) -> None:
+        saved = nested("habits", self.habits) | {"seen": np.array([self.flows_seen])}
         for name in _SETS:
-            saved |= arrays.nested(name, arrays.columns_of(getattr(self, name)))
-        arrays.write(folder / LESSON, saved)
+            saved |= nested(name, heads_to_arrays(getattr(self, name)))
+        write_arrays(path, saved, FORMAT_VERSION)
 
     @staticmethod
-    def read(folder: Path) -> Lesson:
-        saved = arrays.read(folder / LESSON)
-        sets = {name: arrays.heads_of(arrays.group_of(name, saved)) for name in _SETS}
-        habits = arrays.group_of("habits", saved)
-        return Lesson(flows_seen=saved["seen"].item(), habits=habits, **sets)
+    def read(path: Path) -> TrainingSet:
+        saved = read_arrays(path, FORMAT_VERSION)
+        sets = {name: heads_from_arrays(group_of(name, saved)) for name in _SETS}
+        return TrainingSet(
+            flows_seen=saved["seen"].item(), habits=group_of("habits", saved), **sets
+        )
 
 
 def _at_most(heads: Heads, count: int) -> Heads:
@@ -110,9 +89,9 @@ def _with_copies(sample: Heads, examples: Heads) -> Heads:
     """The sample, with copies of each example spread evenly through its time."""
     if not len(examples) or not len(sample):
         return sample
-    room = max(int(COPIES_SHARE * len(sample)), COPIES_AT_LEAST)
-    examples = _at_most(examples, room // FEWEST_COPIES)
-    times = min(room // len(examples), MOST_COPIES)
+    room = max(int(COPIES_SHARE * len(sample)), MIN_COPIES_ROOM)
+    examples = _at_most(examples, room // MIN_COPIES)
+    times = min(room // len(examples), MAX_COPIES)
     copies = examples.take(np.tile(np.arange(len(examples)), times))
     places = (np.arange(len(copies)) + 0.5) * len(sample) / len(copies)
     shift = sample.flows["start_ns"][places.astype(np.intp)] - copies.flows["start_ns"]
@@ -120,6 +99,5 @@ def _with_copies(sample: Heads, examples: Heads) -> Heads:
     copies.packets["time_ns"] += shift[:, None] * used
     copies.flows["start_ns"] += shift
     copies.flows["flow_id"] ^= np.arange(1, len(copies) + 1, dtype=np.uint64)
-    copies.flows["stage"] = FINAL
     joined = Heads.concat([sample, copies])
     return joined.take(np.argsort(joined.flows["start_ns"], kind="stable"))

@@ -2,20 +2,20 @@
 
 import shutil
 import time
-from dataclasses import replace
+from contextlib import ExitStack
 
 import pytest
 
 from oddflow.errors import ModelError
 from oddflow.models import folder
 from oddflow.service.bus import Message, Queue
+from oddflow.service.bus.archive import Archives
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.bus.messages import decode_reply, encode_batch
+from oddflow.service.bus.messages import HeadBatch, Origin, Reply, decode, encode
 from oddflow.service.bus.redis import RedisBus
-from oddflow.service.bus.registry import Catalogue
-from oddflow.service.bus.workers import Fleet, ready_workers
+from oddflow.service.bus.workers import ready_workers
 from oddflow.service.metrics import Metrics
-from oddflow.service.worker.loader import ModelSupply
+from oddflow.service.worker.loader import Loader
 from tests.learning.sidecar import PATIENCE, real_worker, sidecar
 from tests.learning.tap import damage
 from tests.service.doubles import gateway_on, heads_from, sample
@@ -60,7 +60,7 @@ def test_without_the_option_the_learned_model_comes_back(state, given, write_mod
 
 
 def test_a_swapped_link_and_a_slow_copy_are_followed(given, tmp_path, write_model, monkeypatch):
-    monkeypatch.setattr("oddflow.service.worker.watch.SETTLE_SECONDS", PATIENCE)
+    monkeypatch.setattr("oddflow.service.worker.loader.SETTLE_SECONDS", PATIENCE)
     first, second, third = (write_model(tmp_path / name, name) for name in "abc")
     given.symlink_to("a")
     with real_worker(bus := MemoryBus(), given) as (metrics, _):
@@ -75,7 +75,7 @@ def test_a_swapped_link_and_a_slow_copy_are_followed(given, tmp_path, write_mode
                 (given / file.name).write_bytes(file.read_bytes()[:length])
                 time.sleep(0.03)  # so that the worker is likely to see each part
         wait_for_model(bus, third)
-        assert Catalogue(bus).contents(third)
+        assert Archives(bus).contents(third)
     assert sample(metrics, "model_swaps_total") == 2
     assert sample(metrics, "models_refused_total") == 0
 
@@ -96,34 +96,13 @@ def test_a_damaged_folder_is_refused_and_the_old_model_goes_on(state, given, wri
         service.until(lambda status: not status["refused"])
         bus = service.front.gateway.bus
         with pytest.raises(ModelError, match="not a model folder"):
-            ModelSupply(bus, Metrics(bus), given.with_name("typo"), "cpu", False)
-
-
-def test_a_batch_that_was_cut_for_the_earlier_model_is_scored_by_it(
-    given, write_model, monkeypatch
-):
-    def describe(contents, model, describe=folder.describe):
-        card = describe(contents, model)
-        return replace(card, snap_bytes=1600) if card.trained_on.get("name") == "wide" else card
-
-    def scored_by(snap_bytes):
-        body = encode_batch(heads_from([1]), snap_bytes, time.time())
-        bus.put(Queue.UPLOAD, Message("ticket", "inbox", body))
-        return decode_reply(wait_until(lambda: bus.replies("inbox"))[0]).header.model
-
-    monkeypatch.setattr(folder, "describe", describe)
-    narrow = write_model(given, "narrow")
-    with real_worker(bus := MemoryBus(), given):
-        wait_for_model(bus, narrow)
-        wait_for_model(bus, wide := write_model(given, "wide"))
-        assert (scored_by(512), scored_by(1600)) == (narrow, wide)
-        assert (Fleet.on(bus).least_snap_bytes, Fleet.on(bus).snap_bytes) == (512, 1600)
+            Loader(bus, Metrics(bus), given.with_name("typo"), "cpu", False)
 
 
 def test_a_worker_that_starts_before_redis_never_scores_with_the_starter(
     own_redis, state, given, write_model, trainer, monkeypatch
 ):
-    monkeypatch.setattr("oddflow.service.worker.loader.GATEWAY_SECONDS", PATIENCE)
+    monkeypatch.setattr("oddflow.service.worker.loader.MONITOR_SECONDS", PATIENCE)
     with sidecar(state, learn_flows=200) as service:
         service.sees(200)
         service.runs(learned := trainer.gives("learned"))
@@ -131,24 +110,54 @@ def test_a_worker_that_starts_before_redis_never_scores_with_the_starter(
     bus = RedisBus(own_redis.url, lease=1)
     with real_worker(bus) as (metrics, first):
         own_redis.start()
-        bus.put(Queue.UPLOAD, Message("ticket", "inbox", encode_batch(heads_from([1]), 512, 0)))
+        bus.put(
+            Queue.UPLOAD,
+            Message("id", "inbox", encode(HeadBatch(heads_from([1]), Origin.UPLOAD, 0))),
+        )
         with gateway_on(bus, state):
             (reply,) = wait_until(lambda: bus.replies("inbox"), PATIENCE)
-    assert decode_reply(reply).header.model == learned != first
+    assert decode(reply, Reply).model == learned != first
     assert sample(metrics, "model_swaps_total") == 0
 
 
-def test_a_gateway_with_a_new_state_folder_takes_over_the_models(tmp_path, given, write_model):
-    bus = MemoryBus(lease=2)
+def test_a_gateway_that_is_asked_to_take_over_keeps_the_models_and_thresholds(
+    redis_url, tmp_path, given, write_model
+):
+    bus = RedisBus(redis_url, lease=1)
     first = write_model(given, "first")
     with sidecar(tmp_path / "one", given, bus) as service:
         service.runs(second := write_model(given, "second"))
         service.post("rollback")
+        raw = service.front.http.put("/thresholds", json={"thresholds": {"score": 7}}).json()
         (tmp_path / "two").mkdir()
-        with gateway_on(bus, tmp_path / "two") as standby:
-            assert standby.http.get("/model").json()["learning"] is None
-            assert standby.http.post("/model/rollback").status_code == 503
-    with gateway_on(bus, tmp_path / "two") as front:
-        wait_until(lambda: front.http.get("/learning").json().get("current"), PATIENCE)
+        with gateway_on(bus, tmp_path / "two") as other:
+            assert other.http.get("/model").json()["learning"] is None
+            assert "/monitor/takeover" in other.http.post("/model/rollback").json()["detail"]
+            assert other.http.post("/monitor/takeover").status_code == 204
+            wait_until(lambda: service.front.http.get("/learning").status_code == 503)
+            assert other.http.get("/thresholds").json() == raw
     kept = [folder.read(tmp_path / "two/models" / role)[0].id for role in ("current", "previous")]
     assert kept == [first, second]
+
+
+def test_a_restart_of_the_one_worker_with_the_option_is_no_removal(
+    state, given, write_model, monkeypatch
+):
+    monkeypatch.setattr("oddflow.service.monitor.registry.REMOVAL_SECONDS", 0.1)
+    model, bus = write_model(given, "given"), MemoryBus(lease=1)
+    state.mkdir()
+    with gateway_on(bus, state) as front:
+
+        def current():
+            return (front.http.get("/learning").json()["current"] or {}).get("id")
+
+        with ExitStack() as with_option:
+            with_option.enter_context(real_worker(bus, given))
+            wait_until(current)
+            with real_worker(bus) as (_, first):
+                wait_until(lambda: len(front.gateway.monitor.control.workers) == 2)
+                with_option.close()
+                time.sleep(0.5)
+                assert current() == first == model
+        with real_worker(bus):
+            wait_for_model(bus, folder.read(folder.STARTER)[0].id)

@@ -1,0 +1,135 @@
+"""Who the monitor is, and what outlasts its faults, on real processes."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+
+import httpx
+import pytest
+
+from oddflow.service.bus.redis import RedisBus
+from tests.service import processes
+from tests.service.deployment import SUSPECT, eventually, metric
+from tests.service.doubles import worker_on
+from tests.service.processes import Role
+
+LEASE = 1.0
+RAW = {"false_alarm_rate": 0.001, "thresholds": {"score": 7}}
+# oddflow with short waits, and with a bug in learning for as long as the file $BUG exists.
+HURRIED = f"""
+import os
+from oddflow.cli import main
+from oddflow.service import bus, runtime, state
+bus.LEASE_SECONDS, state.LOCK_SECONDS = {LEASE}, float(os.environ.get("LOCK_SECONDS", 60))
+runtime.BUG_SECONDS, runtime.LASTING_BUG_SECONDS = 3, 1
+from oddflow.service.monitor.learning.baseline import BaselineStore
+BaselineStore.expire = lambda _: os.path.exists(os.environ.get("BUG", "")) and 1 / 0
+main()
+"""
+
+
+@pytest.fixture
+def start(monkeypatch):
+    monkeypatch.setattr(processes, "ODDFLOW", [sys.executable, "-c", HURRIED])
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(Role(*args, **options))
+
+
+def get(role, route):
+    return httpx.get(f"{role.url}{route}", timeout=60)
+
+
+def test_only_the_gateway_on_the_deployments_folder_is_the_monitor(
+    start, own_redis, trained_model, tmp_path
+):
+    def gateway(folder):
+        return start("gateway", *redis, "--port", 0, "--state", tmp_path / folder)
+
+    def serves(role):
+        """The thresholds that it reports, once it scores with the trained model."""
+        eventually(lambda: get(role, "/model").json().get("calibrated"))
+        reply = httpx.post(f"{role.url}/score", content=SUSPECT.read_bytes(), timeout=120)
+        assert reply.json()["summary"]["anomalous"] is not None
+        return get(role, "/thresholds").json()
+
+    redis = "--redis", own_redis.url
+    worker = start("worker", *redis, "--model", trained_model, "--device", "cpu")
+    first = gateway("first")
+    httpx.post(f"{first.url}/suppressions", json={"dest_port": 873}).raise_for_status()
+    second = gateway("second")
+    serves(second)
+    assert httpx.put(f"{second.url}/thresholds", json=RAW, timeout=60).json() == RAW
+
+    first.process.send_signal(signal.SIGSTOP)
+    own_redis.client().flushall()
+    time.sleep(3 * LEASE)
+    assert (serves(second), metric(second.url, "monitor")) == (RAW, 0)
+
+    # Everything starts again on an empty Redis: a worker with no model first, the monitor last.
+    for role in (first, second, worker):
+        role.process.kill()
+        role.process.wait()
+    own_redis.client().flushall()
+    start("worker", *redis, "--device", "cpu").wait_for("is ready")
+    second = gateway("second")
+    assert "another state folder" in get(second, "/alerts").json()["detail"]
+    first = gateway("first")
+    assert len(get(first, "/suppressions").json()["suppressions"]) == 1
+    assert (serves(second), metric(second.url, "monitor")) == (RAW, 0)
+
+
+def test_a_bug_shows_and_a_worker_with_an_unreadable_status_is_skipped(start, own_redis, tmp_path):
+    bug, bus = tmp_path / "bug", RedisBus(own_redis.url, lease=600)
+    bus.announce("stranger", json.dumps({"name": "stranger"}).encode())
+    options = "--redis", own_redis.url, "--port", 0, "--state", tmp_path / "state"
+    gateway = start("gateway", *options, BUG=str(bug))
+    assert "another version" in get(gateway, "/model").json()["detail"]
+
+    def probes():
+        return [get(gateway, route).status_code for route in ("/readyz", "/healthz")]
+
+    with worker_on(RedisBus(own_redis.url, lease=2)):
+        assert len(get(gateway, "/model").json()["workers"]) == metric(gateway.url, "workers") == 1
+        assert probes() == [200, 200] and metric(gateway.url, "internal_errors_total") == 0
+        assert get(gateway, "/model?verbose=1").status_code == 422
+        bug.touch()
+        eventually(lambda: probes() == [503, 503])
+        assert metric(gateway.url, "internal_errors_total") > 1
+        bug.unlink()
+        eventually(lambda: probes() == [200, 200])
+    assert gateway.log.count("ZeroDivisionError") == 1
+
+
+def test_a_quick_restart_waits_for_the_default_folder_or_refuses(start, tmp_path):
+    def serve(**variables):
+        return start("serve", "--port", 0, XDG_STATE_HOME=str(tmp_path), **variables)
+
+    old = serve()
+    assert old.url
+    impatient, new = serve(LOCK_SECONDS="0.1"), serve()
+    assert impatient.process.wait(120) == 1 and "another oddflow is using" in impatient.log
+    new.wait_for("waiting for another oddflow")
+    assert old.terminate() == 0
+    assert get(new, "/learning").is_success
+    assert [path.name for path in tmp_path.iterdir()] == ["oddflow"]
+
+
+def test_a_log_shipper_can_read_the_alerts_and_nothing_else(start, trained_model, tmp_path):
+    (state := tmp_path / "state").mkdir()
+    state.chmod(0o750)
+    (state / "thresholds.json").write_text('{"false_alarm_rate": 0.01}')
+    (state / "thresholds.json").chmod(0o644)  # as version 1 left it
+    options = "--model", trained_model, "--port", 0, "--state", state
+    serve = start("serve", *options, "-", stdin=subprocess.PIPE)
+    httpx.post(f"{serve.url}/suppressions", json={"dest_port": 873}).raise_for_status()
+    serve.process.stdin.write(SUSPECT.read_bytes())
+    serve.process.stdin.flush()
+    eventually(lambda: get(serve, "/learning").json()["flows"])
+    assert serve.terminate() == 0
+    files = [path for path in state.rglob("*") if path.is_file()]
+    assert {"baseline", "models", "alerts.sqlite"} <= {path.name for path in state.iterdir()}
+    assert [path.name for path in files if path.stat().st_mode & 0o077] == ["eve.json"]
+    assert state.stat().st_mode & 0o777 == 0o750 and (state / "eve.json").stat().st_size
