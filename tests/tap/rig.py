@@ -7,17 +7,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
+import polars as pl
 from prometheus_client import generate_latest
 
-from oddflow.service.bus import Queue
-from oddflow.service.bus.messages import decode_findings
-from oddflow.service.capture.choice import source_for
-from oddflow.service.capture.live import Tap
+from oddflow.records import SCHEMA
+from oddflow.service.bus import MONITORED_QUEUES, Queue
+from oddflow.service.bus.messages import RecordBatch, ScoredBatch, decode
+from oddflow.service.capture.tap import open_tap
 from oddflow.service.capture.options import TapOptions
 from oddflow.service.metrics import Metrics
 from oddflow.service.roles import own_connections
-from oddflow.traffic.heads import FLOW, PROVISIONAL
-from oddflow.traffic.options import MIB, TrafficOptions
+from oddflow.traffic.heads import FLOW
+from oddflow.traffic.options import TrafficOptions
 from tests.packets import CLIENT, SERVER, ethernet, ip, udp
 from tests.service.processes import wait_until
 from tests.tap.wire import Samples
@@ -31,7 +32,8 @@ def datagram(port, client=CLIENT, **link):
 
 
 def finals(flows):
-    return flows[(flows["stage"] != PROVISIONAL) & (flows["window"] == 0)]
+    """Without the later windows."""
+    return flows[flows["window"] == 0]
 
 
 def ports_of(flows):
@@ -46,20 +48,33 @@ def assert_balanced(value):
     assert value("flows_total") == settled + value("flows_open") + value("flows_waiting")
 
 
-class Findings:
-    """Stands where the monitor does, and keeps what reaches it."""
+class Collector:
+    """Stands where the monitor does. Each look takes, keeps and acks what has reached it."""
 
     def __init__(self, bus):
         self._bus = bus
-        self._by_ticket = {}
+        self._by_id = {}
+
+    @property
+    def received(self):
+        while taken := self._bus.take([Queue.MONITOR], 64):
+            for delivery in taken:
+                batch = decode(delivery.message.body, ScoredBatch, RecordBatch)
+                self._by_id.setdefault(batch.batch_id, batch)
+                self._bus.ack(delivery)
+        return list(self._by_id.values())
 
     @property
     def batches(self):
-        while taken := self._bus.take([Queue.FINDINGS], 64):
-            for delivery in taken:
-                self._by_ticket[delivery.message.ticket] = decode_findings(delivery.message.body)
-                self._bus.finish(delivery)
-        return list(self._by_ticket.values())
+        return [batch for batch in self.received if isinstance(batch, ScoredBatch)]
+
+    @property
+    def record_batches(self):
+        return [batch for batch in self.received if isinstance(batch, RecordBatch)]
+
+    @property
+    def records(self):
+        return pl.concat([pl.DataFrame(schema=SCHEMA), *(b.records for b in self.record_batches)])
 
     @property
     def flows(self):
@@ -71,9 +86,11 @@ class Findings:
 
     def at_rest(self):
         """Once the workers have nothing left."""
-        lanes = (Queue.TAP, Queue.FILE)
-        wait_until(lambda: not any(self._bus.depths()[lane] for lane in lanes), PATIENCE)
+        wait_until(lambda: not any(map(self._bus.depths().get, MONITORED_QUEUES)), PATIENCE)
         return self.flows
+
+
+Findings = Collector  # old
 
 
 @dataclass
@@ -105,10 +122,8 @@ class Running:
 def tap_on(bus, *pipes, state=None, receivers=(), patience=math.inf, **options):
     """Its threads are in the network namespace of the thread that enters it."""
     metrics, stop, traffic = Metrics(bus), threading.Event(), TrafficOptions()
-    options = TapOptions(**options)
-    source = source_for(options, pipes, state, metrics, traffic)
     own = own_connections(bus, receivers)
-    tap = Tap(bus, metrics, source, own, traffic, options.buffer_mib * MIB, patience)
+    tap = open_tap(bus, metrics, own, TapOptions(**options), pipes, state, traffic, patience)
     with own.announcing(), ThreadPoolExecutor(1) as thread:
         tap.open()
         try:

@@ -13,11 +13,11 @@ import pytest
 
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.redis import RedisBus
-from oddflow.service.bus.taps import taps_on
+from oddflow.service.bus.members import taps_on
 from oddflow.service.capture import ring
 from oddflow.service.capture.device import Device, check_interface
 from oddflow.settings import SettingsError
-from oddflow.traffic.heads import PROVISIONAL, REVISED, Heads
+from oddflow.traffic.heads import Heads
 from tests.packets import (
     CLIENT,
     SERVER,
@@ -33,7 +33,7 @@ from tests.packets import (
 from tests.service.doubles import SNAP_BYTES, worker_on
 from tests.service.processes import ODDFLOW, environment, wait_until
 from tests.service.redis_server import RedisServer
-from tests.tap.rig import Findings, assert_balanced, datagram, finals, ports_of, tap_on
+from tests.tap.rig import Collector, assert_balanced, datagram, finals, ports_of, tap_on
 from tests.tap.wire import FEED, TAP, Namespace
 
 TUNSETIFF, TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
@@ -58,7 +58,7 @@ def start(wire, bus):
 
 def flushed(tap, bus):
     tap.end()
-    return finals(Findings(bus).at_rest())
+    return finals(Collector(bus).at_rest())
 
 
 def test_an_interface_gives_the_heads_that_a_file_gives(wire, bus, start, tmp_path):
@@ -76,10 +76,10 @@ def test_an_interface_gives_the_heads_that_a_file_gives(wire, bus, start, tmp_pa
     assert "promiscuity 1" in wire.ip(f"-d link show {TAP}")
     wire.replay(tmp_path / "a.pcap")
     tap.end()
-    findings = Findings(bus)
-    findings.at_rest()
-    heads = Heads.concat([batch.heads for batch in findings.batches])
-    heads = heads.where(heads.flows["stage"] != PROVISIONAL)
+    monitor = Collector(bus)
+    monitor.at_rest()
+    heads = Heads.concat([batch.heads for batch in monitor.batches])
+    heads = heads.cut(SNAP_BYTES)
     heads = heads.take(np.argsort(heads.flows["src_port"]))
     expected, summary = read(capture, snap_bytes=SNAP_BYTES)
     expected = expected.take(np.argsort(expected.flows["src_port"]))
@@ -94,18 +94,18 @@ def test_an_interface_gives_the_heads_that_a_file_gives(wire, bus, start, tmp_pa
     assert "promiscuity 0" in wire.ip(f"-d link show {TAP}")
 
 
-def test_one_packet_on_a_silent_link_is_scored_and_later_revised(wire, bus, start):
-    tap, findings = start(), Findings(bus)
+def test_one_packet_on_a_silent_link_is_scored_once(wire, bus, start):
+    tap, monitor = start(), Collector(bus)
     sent_at = time.monotonic()
     wire.send([datagram(7)])
-    assert findings.wait_for(1)["stage"].tolist() == [PROVISIONAL]
+    assert ports_of(monitor.wait_for(1)) == [7]
     assert time.monotonic() - sent_at >= 2
-    assert (tap.value("flows_open"), tap.value("results_total")) == (1, 0)
+    tap.wait_for("results_total", 1)
     assert_balanced(tap.samples())
     (status,) = wait_until(lambda: taps_on(bus))
     assert (status.name, status.up, status.packets, status.warnings) == (TAP, True, 1, {})
     tap.end()
-    assert findings.at_rest()["stage"].tolist() == [PROVISIONAL, REVISED]
+    assert ports_of(monitor.at_rest()) == monitor.records["src_port"].to_list() == [7]
     assert taps_on(bus) == []
 
 
@@ -227,7 +227,7 @@ def test_taps_on_one_redis_share_the_packets_and_strangers_each_see_all(
         counts = [tap.end()["packets"] for tap in taps]
         assert sum(counts[:2]) == counts[2] == 180 and min(counts) > 45
         for bus in (ours, theirs):
-            flows = finals(Findings(bus).at_rest())
+            flows = finals(Collector(bus).at_rest())
             assert ports_of(flows) == list(range(40001, 40061)) and set(flows["packets"]) == {3}
 
 

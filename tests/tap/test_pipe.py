@@ -1,4 +1,4 @@
-"""A tap through slow workers, outages, floods and new models. A pipe feeds it."""
+"""A tap through slow workers, outages and floods. A pipe feeds it."""
 
 import os
 import time
@@ -8,11 +8,10 @@ import pytest
 
 from oddflow.errors import CaptureError
 from oddflow.service.bus import Queue, UnavailableError
-from oddflow.service.bus.findings import Origin
+from oddflow.service.bus.messages import Origin
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.redis import RedisBus
-from oddflow.service.bus.taps import taps_on
-from oddflow.traffic.heads import PROVISIONAL
+from oddflow.service.bus.members import taps_on
 from tests.packets import (
     CLIENT,
     SERVER,
@@ -26,7 +25,7 @@ from tests.packets import (
 )
 from tests.service.doubles import SNAP_BYTES, PortModel, sample, worker_on
 from tests.service.processes import wait_until
-from tests.tap.rig import Findings, assert_balanced, datagram, finals, ports_of, tap_on
+from tests.tap.rig import Collector, assert_balanced, datagram, finals, ports_of, tap_on
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
 
@@ -61,28 +60,28 @@ def flood(count, start=0.0):
             yield at, ethernet(ip(*ends[::-1], tcp(80, 60000, "SA", seq=1, ack=1001)))
 
 
-def test_historic_packets_get_a_first_score_though_their_time_stands_still(piped):
+def test_historic_packets_are_scored_though_their_time_stands_still(piped):
     with worker_on(bus := MemoryBus()), piped(bus) as tap:
-        findings = Findings(bus)
+        monitor = Collector(bus)
         for port in (1, 2):
             sent_at = time.monotonic()
             tap.write([datagram(port)])
-            assert findings.wait_for(port)["stage"].tolist() == [PROVISIONAL] * port
+            assert ports_of(monitor.wait_for(port))[-1] == port
             assert time.monotonic() - sent_at > 1.9
         tap.close()
         assert tap.result.result(60)["flows"] == tap.value("results_total") == 2
-    assert {batch.origin for batch in findings.batches} == {Origin.TAP}
+    assert {batch.origin for batch in monitor.batches} == {Origin.TAP}
 
 
-def test_the_books_balance(piped):
+def test_the_counters_add_up(piped):
     lone = ethernet(fragments(CLIENT, SERVER, udp(9, 9, bytes(64)), 32)[1])
     long = talks([3], [b"x"] * 3000)
     frames = [*talks([1, 2]), *long, datagram(4), datagram(4), ethernet(bytes(28), kind=0x806)]
     with worker_on(bus := MemoryBus()) as worker, piped(bus) as tap:
         tap.write([*frames, lone, (9, datagram(5))])
-        tap.wait_for("results_total", 3)
+        tap.wait_for("results_total", 4)
         assert_balanced(value := tap.samples())
-        assert (value("flows_total"), value("flows_open"), value("fragments_waiting")) == (5, 2, 1)
+        assert (value("flows_total"), value("flows_open"), value("fragments_waiting")) == (5, 1, 1)
         assert value("packets_skipped_total", reason="duplicate") == 1
         tap.close()
         tap.result.result(60)
@@ -90,8 +89,8 @@ def test_the_books_balance(piped):
     assert (value("results_total"), value("flows_open"), value("fragments_waiting")) == (5, 0, 0)
     scored = [sample(worker, "flows_scored_total", protocol=name) for name in ("TCP", "UDP")]
     assert scored == [3, 2]
-    for kind in ("provisional", "windows"):
-        assert sample(worker, f"{kind}_scored_total") == value(f"{kind}_total") > 0
+    assert sample(worker, "windows_scored_total") == value("windows_total") > 0
+    assert len(Collector(bus).records) == value("records_total") >= 5
 
 
 def test_a_flood_is_shed_and_established_flows_are_scored(piped):
@@ -106,17 +105,18 @@ def test_a_flood_is_shed_and_established_flows_are_scored(piped):
         model.gate.set()
         tap.close()
         tap.result.result(60)
-    flows = finals(Findings(bus).flows)
+    flows = finals((monitor := Collector(bus)).flows)
     assert (flows["packets"] == 8).sum() == 80
     assert_balanced(value := tap.samples())
     assert value("results_total") == len(flows) < value("flows_total") == 5081
     assert value("flows_waiting") == value("flows_open") == value("tap_warning") == 0
     assert value("established_flows_shed_total") == 0
+    assert len(monitor.records) + value("records_dropped_total") == value("records_total")
 
 
 def test_a_stopping_tap_gives_up_on_a_flood_but_not_on_established_flows(piped, monkeypatch):
-    monkeypatch.setattr("oddflow.service.capture.live.FLUSH_SECONDS", 0)
-    monkeypatch.setattr("oddflow.service.capture.sender.ATTEMPTS_BATCHES", 1)
+    monkeypatch.setattr("oddflow.service.capture.tap.FLUSH_SECONDS", 0)
+    monkeypatch.setattr("oddflow.service.capture.buffer.ATTEMPTS_IN_FLIGHT", (1, 1))
     bus, model = MemoryBus(lease=3), PortModel()
     model.gate.clear()
     with worker_on(bus, model), piped(bus) as tap:
@@ -126,19 +126,48 @@ def test_a_stopping_tap_gives_up_on_a_flood_but_not_on_established_flows(piped, 
         wait_until(lambda: tap.value("flows_dropped_total", reason="shed"), 60)
         model.gate.set()
         tap.end()
-    assert (finals(Findings(bus).at_rest())["packets"] == 8).sum() == 20
+    assert (finals(Collector(bus).at_rest())["packets"] == 8).sum() == 20
     assert tap.value("established_flows_shed_total") == tap.value("flows_open") == 0
 
 
-def test_provisional_heads_give_way_before_final_ones(piped):
-    open_flows = [frame for port in range(1000, 2000) for frame in talks([port])[:5]]
-    with piped(MemoryBus(), buffer_mib=1) as tap:
-        tap.write(talks(range(1, 1000)))
-        tap.write([*((8, frame) for frame in open_flows), (11, datagram(9999))])
-        wait_until(lambda: tap.value("provisional_dropped_total", reason="shed"), 60)
-        assert (tap.value("flows_dropped_total"), tap.value("flows_waiting")) == (0, 999)
-        tap.write((12, frame) for frame in talks(range(3000, 5000)))
+def test_established_flows_and_records_are_shed_last_and_counted(piped):
+    with piped(MemoryBus(max_messages=0), buffer_mib=1) as tap:
+        for second in range(0, 60, 10):
+            ports = range(100 * second + 1, 100 * second + 1001)
+            tap.write((second, frame) for frame in talks(ports))
         wait_until(lambda: tap.value("established_flows_shed_total"), 60)
+        wait_until(lambda: tap.value("records_dropped_total", reason="shed"), 60)
+        tap.close()
+
+
+def test_records_need_no_worker_and_a_quiet_tap_still_tells_the_time(piped):
+    with piped(bus := MemoryBus(lease=1), sensor_name="dmz") as tap:
+        monitor = Collector(bus)
+        assert wait_until(lambda: taps_on(bus))[0].last_packet_at is None
+        tap.write([*talks([1]), (10, datagram(2))])
+        (record,) = wait_until(lambda: monitor.records.to_dicts())
+        assert (record["src_port"], record["state"]) == (1, "closed")
+
+        def quiet_times():
+            times = {b.time_ns for b in monitor.record_batches if b.records.is_empty()}
+            return len([time_ns for time_ns in times if time_ns > record["time_ns"]]) > 1
+
+        wait_until(quiet_times)
+        (status,) = taps_on(bus)
+        assert status.idle_seconds == pytest.approx(time.time() - status.last_packet_at, abs=2)
+        assert {status.sensor} == {batch.sensor for batch in monitor.received} == {"dmz"}
+
+
+def test_what_redis_loses_before_the_monitor_has_it_is_counted(piped, own_redis):
+    with worker_on(bus := RedisBus(own_redis.url, lease=1)), piped(bus) as tap:
+        monitor = Collector(bus)
+        tap.write([*talks(range(1, 4)), (10, ethernet(bytes(28), kind=0x806))])
+        wait_until(lambda: len(monitor.flows) == len(monitor.records) == 3)
+        tap.write([*((20, frame) for frame in talks(range(4, 9))), (30, talks([9])[0])])
+        tap.wait_for("results_total", 9)
+        own_redis.run("FLUSHALL")
+        tap.wait_for("results_lost_total", 6)
+        assert tap.value("records_dropped_total", reason="lost") == 5
 
 
 def test_it_reads_through_an_outage_and_loses_nothing(piped, own_redis):
@@ -158,7 +187,7 @@ def test_it_reads_through_an_outage_and_loses_nothing(piped, own_redis):
             tap.wait_for("flows_waiting", 20)
             own_redis.start()
             tap.wait_for("results_total", 20)
-    assert ports_of(Findings(bus).flows) == list(range(1, 21))
+    assert ports_of(Collector(bus).flows) == list(range(1, 21))
     assert_balanced(tap.samples())
 
 
@@ -167,7 +196,7 @@ def test_it_gives_up_only_if_told_to(piped):
         tap.result.result(60)
 
 
-def test_it_goes_on_after_a_batch_is_set_aside(piped):
+def test_it_goes_on_after_a_dead_letter(piped):
     with worker_on(bus := MemoryBus(lease=1), PortModel(fails_on=13)), piped(bus) as tap:
         tap.write(talks([13]))
         tap.wait_for("flows_dropped_total", 1, reason="set_aside")
@@ -176,30 +205,12 @@ def test_it_goes_on_after_a_batch_is_set_aside(piped):
         assert_balanced(tap.samples())
 
 
-def test_a_model_that_needs_more_bytes_loses_no_flow(piped):
-    request = bytes(range(200)) * 5
-    with worker_on(bus := MemoryBus(lease=30)):
-        (status,) = bus.members()
-    with piped(bus) as tap:
-        bus.announce("old", status)  # ready, and too slow to take anything
-        tap.write([*talks([1], [request, b"reply"]), *talks([2], [request])[:4]])
-        wait_until(lambda: bus.depths()[Queue.TAP])
-        with worker_on(bus, PortModel(snap_bytes=SNAP_BYTES * 5)):
-            tap.wait_for("results_total", 1)
-            tap.close()
-            tap.result.result(60)
-    findings = Findings(bus)
-    assert ports_of(finals(findings.flows)) == [1, 2]
-    assert {batch.heads.packets["stored"].max() for batch in findings.batches} == {SNAP_BYTES * 5}
-    assert tap.value("flows_dropped_total") == 0
-
-
 def test_flows_before_damage_are_scored_and_the_pipe_is_named(piped):
     with worker_on(bus := MemoryBus()), piped(bus) as tap:
         tap.write(pcap([datagram(1)]) + b"\xff" * 64)
         with pytest.raises(CaptureError, match="pipe: "):
             tap.result.result(60)
-        assert ports_of(finals(Findings(bus).at_rest())) == [1]
+        assert ports_of(finals(Collector(bus).at_rest())) == [1]
 
 
 @pytest.mark.parametrize("side", [CLIENT, SERVER])
