@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from oddflow.traffic.heads import is_flow, is_window
-
 if TYPE_CHECKING:
     from oddflow.service.metrics import Metrics
 
@@ -26,11 +24,8 @@ class Count(NamedTuple):
 
     @staticmethod
     def of(flows: NDArray[np.void]) -> Count:
-        return Count(int(is_flow(flows).sum()), int(is_window(flows).sum()))
-
-    @property
-    def provisional(self) -> int:  # old
-        return 0
+        windows = int(np.count_nonzero(flows["window"]))
+        return Count(len(flows) - windows, windows)
 
 
 class FlowCounters:
@@ -77,6 +72,3 @@ class FlowCounters:
         """These were on the monitor's queue, so the flows have been counted as answered."""
         self._results_lost.inc(count.flows)
         self._dropped[-1].labels(reason).inc(count.records)
-
-
-Books = FlowCounters  # old

@@ -153,9 +153,6 @@ class Bus(Protocol):
     def members(self, group: Group = Group.WORKERS) -> list[bytes]:
         """The status of every member."""
 
-    def claim(self, post: str, holder: str) -> bool:
-        """Take or keep a post for one lease. False while another holds it."""
-
     def setting(self, name: str) -> bytes | None: ...
 
     def set_setting(self, name: str, value: bytes | None) -> None:

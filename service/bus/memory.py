@@ -60,7 +60,6 @@ class MemoryBus:
         self._queues = {queue: _Queue() for queue in Queue}
         self._inboxes: dict[str, _Inbox] = {}
         self._members: dict[Group, dict[str, tuple[bytes, float]]] = {group: {} for group in Group}
-        self._posts: dict[str, tuple[str, float]] = {}
         self._settings: dict[str, bytes] = {}
 
     def put(self, queue: Queue, message: Message) -> str:
@@ -141,14 +140,6 @@ class MemoryBus:
         with self._changed:
             now = time.monotonic()
             return [status for status, end in self._members[group].values() if end > now]
-
-    def claim(self, post: str, holder: str) -> bool:
-        with self._changed:
-            present, end = self._posts.get(post, (holder, 0))
-            if present != holder and end > time.monotonic():
-                return False
-            self._posts[post] = holder, time.monotonic() + self.lease
-            return True
 
     def setting(self, name: str) -> bytes | None:
         return self._settings.get(name)

@@ -91,11 +91,14 @@ def bytes_of(heads: Heads) -> int:
 
 
 def segments(
-    batches: Iterable[Heads],
+    batches: Iterable[Heads | None],
     take_records: Callable[[], pl.DataFrame] | None = None,
     ends: bool = True,
 ) -> Iterator[Segment]:
-    """Gathers an input's heads. What was read before a fault in it comes out before the error."""
+    """Gathers an input's heads. A None among them is a chance to give what has been gathered.
+
+    What was read before a fault in the input comes out before the error.
+    """
     gathered: list[Heads] = []
 
     def segment(ended: bool) -> Segment:
@@ -109,8 +112,9 @@ def segments(
     size, due = 0, time.monotonic() + SEGMENT_SECONDS
     try:
         for heads in batches:
-            gathered.append(heads)
-            size += bytes_of(heads)
+            if heads:
+                gathered.append(heads)
+                size += bytes_of(heads)
             if size > MAX_SEGMENT_BYTES or time.monotonic() > due:
                 yield segment(ended=False)
                 size, due = 0, time.monotonic() + SEGMENT_SECONDS

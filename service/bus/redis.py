@@ -170,10 +170,6 @@ class RedisBus:
     def members(self, group: Group = Group.WORKERS) -> list[bytes]:
         return list(self._run(scripts.MEMBERS, [_members(group)]))
 
-    def claim(self, post: str, holder: str) -> bool:
-        key = f"{PREFIX}post:{post}"
-        return bool(self._run(scripts.CLAIM, [key], holder, _milliseconds(self.lease)))
-
     def setting(self, name: str) -> bytes | None:
         with self._server.client() as client:
             value: bytes | None = client.get(_setting(name))

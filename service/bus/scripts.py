@@ -98,12 +98,6 @@ for i = 2, #fields, 2 do
 end
 return statuses
 """
-# KEYS: post. ARGV: holder, lease.
-CLAIM = f"""{_START}
-if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then return 0 end
-redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
-return 1
-"""
 # KEYS: setting. ARGV: its value, if it has none.
 SET_DEFAULT = f"{_START}return redis.call('SET', KEYS[1], ARGV[1], 'NX', 'GET') or ARGV[1]"
 # KEYS: any of the bus's, which on a cluster finds the node.

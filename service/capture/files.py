@@ -13,7 +13,6 @@ from oddflow.errors import OddflowError
 from oddflow.prefetch import Prefetch
 from oddflow.service.bus import Bus, Queue
 from oddflow.service.bus.messages import SNAP_BYTES, Origin
-from oddflow.service.bus.pending import take_records
 from oddflow.service.bus.producer import Producer, segments
 from oddflow.service.bus.summary import ResultSummary
 from oddflow.service.bus.workers import Workers
@@ -38,13 +37,11 @@ def read_files(
 
     `patience` is how long it outlasts the absence of the bus or of every scoring worker.
     """
-    reader = CaptureReader(paths, replace(traffic, snap_bytes=SNAP_BYTES))
+    reader = CaptureReader(paths, replace(traffic, snap_bytes=SNAP_BYTES, records=True))
     patience = PATIENCE_SECONDS if patience is None else patience
     worker = retry(lambda: Workers.on(bus), patience, stop).newest
     log.info("capturing for model %s", worker.model)
-    feed = Prefetch(
-        segments(reader.read(stop, TrafficMeter(metrics).update), lambda: take_records(reader))
-    )
+    feed = Prefetch(segments(reader.steps(stop, TrafficMeter(metrics).update), reader.take_records))
     producer = Producer(
         bus, metrics, feed, Queue.FILE, Origin.FILE, patience=patience, sensor=sensor
     )

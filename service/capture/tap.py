@@ -19,6 +19,8 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+import numpy as np
+from numpy.typing import NDArray
 from platformdirs import user_state_path
 
 from oddflow.errors import OddflowError
@@ -28,6 +30,7 @@ from oddflow.service.bus.members import Connection, OwnConnections, TapStatus
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.messages import SNAP_BYTES, Origin
 from oddflow.service.bus.producer import (
+    MAX_BATCH_RECORDS,
     MAX_SEGMENT_BYTES,
     Checkpoint,
     Feed,
@@ -48,11 +51,9 @@ from oddflow.service.capture.source import STEP_SECONDS, Source, warm_up
 from oddflow.service.metrics import Metrics, TrafficMeter
 from oddflow.service.runtime import log, repeating
 from oddflow.service.state import open_state
-from oddflow.traffic.heads import Heads, is_flow
+from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import MIB, TrafficOptions
 from oddflow.traffic.stream import FlowStream, Summary
-
-from oddflow.service.bus.pending import take_records, time_of  # isort: skip
 
 # How long a tap that was told to stop keeps trying to put its last flows on the bus.
 FLUSH_SECONDS = 15.0
@@ -99,7 +100,7 @@ class Tap(ABC):
         traffic: TrafficOptions,
         patience: float,
     ) -> None:
-        traffic = replace(traffic, snap_bytes=SNAP_BYTES, provisional_seconds=2.0)
+        traffic = replace(traffic, snap_bytes=SNAP_BYTES, records=True)
         self._bus = bus
         self._metrics = metrics
         self._source = source
@@ -173,11 +174,11 @@ class Tap(ABC):
         except (UnavailableError, OverloadError) as error:
             raise UnavailableError(f"stopped before the last flows were sent: {error}") from None
 
-    def _inspect(self, heads: Heads) -> Any:
+    def _inspect(self, heads: Heads) -> NDArray[np.bool_]:
         """Returns which flows are established."""
         classes = classify(heads)
-        self._health.see_flows(classes[is_flow(heads.flows)])
-        return classes != ATTEMPT
+        self._health.see_flows(classes[heads.flows["window"] == 0])
+        return np.not_equal(classes, ATTEMPT)
 
     def _count(self) -> Summary:
         summary = self._stream.summary()
@@ -275,9 +276,12 @@ class _LiveTap(Tap):
             self._buffer.close()
 
     def _add_heads(self, batches: Iterable[Heads]) -> None:
-        for heads in filter(len, batches):
-            self._count_opened()
-            self._buffer.add_heads(heads, self._inspect(heads))
+        for heads in batches:
+            if len(heads):
+                self._count_opened()
+                self._buffer.add_heads(heads, self._inspect(heads))
+            if self._stream.records_waiting >= MAX_BATCH_RECORDS:  # a full table may end at once
+                self._add_records(ended=False)
         self._count_opened()
 
     def _count_opened(self) -> None:
@@ -287,7 +291,8 @@ class _LiveTap(Tap):
 
     def _add_records(self, ended: bool) -> None:
         if self._stream.first_ns is not None:
-            records, time_ns = take_records(self._stream), time_of(self._stream)
+            records = self._stream.take_records()
+            time_ns = self._stream.time_ns
             self._buffer.add_records(Segment(records=records, time_ns=time_ns, ended=ended))
 
 
@@ -351,14 +356,15 @@ class _PatientTap(Tap):
         while time.monotonic() < due and not stop.is_set():
             source.limit = None
             if quota:
-                now_ns, flows = time_of(stream), quota.flows - sum(map(len, gathered))
+                now_ns, flows = stream.time_ns, quota.flows - sum(map(len, gathered))
                 until_ns = until_ns or (now_ns and now_ns + round(quota.seconds * 1e9))
                 if now_ns > until_ns or (gathered and flows <= 0):
                     break
                 source.limit = max(flows, 1), until_ns
             gathered += filter(len, source.step(stream))
             self._count()
-            if sum(map(bytes_of, gathered)) > MAX_SEGMENT_BYTES:
+            large = sum(map(bytes_of, gathered)) > MAX_SEGMENT_BYTES
+            if large or stream.records_waiting > MAX_BATCH_RECORDS:
                 break
         return True
 
@@ -372,5 +378,5 @@ class _PatientTap(Tap):
             checkpoint.stored()
             self._stored += 1
 
-        records, time_ns = take_records(self._stream), time_of(self._stream)
+        records, time_ns = self._stream.take_records(), self._stream.time_ns
         return Segment(heads, records, time_ns, checkpoint=checkpoint._replace(stored=stored))

@@ -9,12 +9,13 @@ from typing import Any
 
 import orjson
 
+from oddflow.captures import CaptureReader
+from oddflow.chunks import Upload
 from oddflow.errors import CaptureError, LimitError, OddflowError
 from oddflow.output import result_lines
 from oddflow.prefetch import Prefetch
 from oddflow.service.bus import Bus, Queue
 from oddflow.service.bus.messages import SNAP_BYTES, Origin
-from oddflow.service.bus.pending import take_records
 from oddflow.service.bus.producer import POLL_SECONDS, Producer, Segment, segments
 from oddflow.service.bus.summary import ResultSummary
 from oddflow.service.bus.workers import Workers
@@ -49,7 +50,6 @@ class Capture:
         self,
         backend: Backend,
         options: TrafficOptions,
-        fleet: object = None,
         *,
         alerts: bool = False,
     ) -> None:
@@ -57,8 +57,8 @@ class Capture:
         self.backend = backend
         self.alerts = alerts
         self.results = ResultSummary(worker.model, worker.card.calibrated)
-        options = replace(options, snap_bytes=SNAP_BYTES)
-        self._flows: FlowStream | None = FlowStream(options)
+        self._options = replace(options, snap_bytes=SNAP_BYTES, records=alerts)
+        self._flows: FlowStream | None = FlowStream(self._options)
         self._summary = self._flows.summary()
         self._meter = TrafficMeter(backend.metrics)
         self._file_bytes = 0  # of the file that is being read
@@ -68,25 +68,22 @@ class Capture:
     @property
     def memory_bytes(self) -> int:
         flows = self._flows
-        return getattr(flows, "memory_bytes", 0) if flows else 0
+        return flows.memory_bytes if flows else 0
 
     def read(self, chunk: Chunk) -> Iterator[Segment]:
         if flows := self._flows:
-            records = (lambda: take_records(flows)) if self.alerts else None
+            records = flows.take_records if self.alerts else None
             yield from segments(self._heads(flows, chunk), records, ends=False)
 
     def summary(self) -> dict[str, Any]:
         notes = (*self._notes, *self._summary.notes)
         return self.results.summary(replace(self._summary, notes=notes))
 
-    def _heads(self, flows: FlowStream, chunk: Chunk) -> Iterator[Heads]:
+    def _heads(self, flows: FlowStream, chunk: Chunk) -> Iterator[Heads | None]:
         try:
-            for number, file in enumerate(chunk.files):
-                if number:
-                    self._end_file(flows, f"part {number}", chunk)
-                for data in file.chunks():
-                    yield from self._feed(flows, data, chunk)
-                    yield Heads.empty()  # a job that was given up ends here, even with no flows
+            whole = chunk.final and not self._file_bytes and not chunk.skip_damaged
+            merges = whole and len(chunk.files) > 1
+            yield from (self._merged if merges else self._in_turn)(flows, chunk)
             if chunk.ends_file is not None or (chunk.final and self._damage):
                 self._end_file(flows, chunk.ends_file or "", chunk)
             if chunk.final:
@@ -95,6 +92,23 @@ class Capture:
         finally:
             self._summary = flows.summary()
             self._meter.update(self._summary)
+
+    def _merged(self, flows: FlowStream, chunk: Chunk) -> Iterator[Heads | None]:
+        """Whole files may overlap in time, as those of a link's two directions do."""
+        files = [Upload(f"part {n}", file.chunks) for n, file in enumerate(chunk.files, 1)]
+        reader = CaptureReader(files, self._options)
+        for data, frames in reader.frames():
+            yield from flows.feed_frames(data, frames)
+            yield None
+        self._notes += reader.summary().notes
+
+    def _in_turn(self, flows: FlowStream, chunk: Chunk) -> Iterator[Heads | None]:
+        for number, file in enumerate(chunk.files):
+            if number:
+                self._end_file(flows, f"part {number}", chunk)
+            for data in file.chunks():
+                yield from self._feed(flows, data, chunk)
+                yield None  # a job that was given up ends here, even with no flows
 
     def _feed(self, flows: FlowStream, data: bytes, chunk: Chunk) -> Iterator[Heads]:
         self._file_bytes += len(data)

@@ -131,7 +131,7 @@ class Streams:
 
     @contextmanager
     def job(
-        self, name: str, chunk: Chunk, new_capture: Callable[..., Capture]
+        self, name: str, chunk: Chunk, new_capture: Callable[[], Capture]
     ) -> Iterator[tuple[Stream, Job]]:
         """The job that answers this chunk. No other chunk of the stream runs during the block."""
         stream = self._find(name, chunk, new_capture)
@@ -172,7 +172,7 @@ class Streams:
             self._outbox[0].send()
             self._outbox.popleft()
 
-    def _find(self, name: str, chunk: Chunk, new_capture: Callable[..., Capture]) -> Stream:
+    def _find(self, name: str, chunk: Chunk, new_capture: Callable[[], Capture]) -> Stream:
         known = self._streams.get(name)
         if known and (chunk.seq or not known.ended or known.repeats(chunk)):
             return known
@@ -181,7 +181,6 @@ class Streams:
         if known:
             self._retire(name, known)  # its name is being used again
         capture = new_capture()
-        capture.alerts = chunk.alerts
         with self._lock:
             if name not in self._streams and self._count_open() >= self._limit:
                 raise OverloadError(f"{self._limit} streams are open, which is the limit")

@@ -9,7 +9,7 @@ import yaml
 from oddflow.cli import deploy
 from oddflow.service.bus import Message, Queue
 from oddflow.service.bus.redis import RedisBus
-from oddflow.service.capture.worker import FLUSH_SECONDS
+from oddflow.service.capture.tap import FLUSH_SECONDS
 from tests.deploy.files import DEPLOY, gib_for, image_environment, output_of, parse
 from tests.service.redis_server import RedisServer
 

@@ -31,9 +31,7 @@ def producer_of(bus, segments, metrics=None, queue=Queue.FILE):
 
 
 def run(producer, until=lambda: False):
-    return [
-        port for reply in producer.replies(until) for port in reply.results.flows["src_port"]
-    ]
+    return [port for reply in producer.replies(until) for port in reply.results.flows["src_port"]]
 
 
 def test_replies_come_in_order_and_records_follow_the_scores_of_their_flows(bus):
@@ -81,7 +79,10 @@ def test_every_flow_is_counted_however_its_batch_ends():
         model.gate.set()
     assert_balanced(value := Samples(generate_latest(metrics.registry).decode()))
     assert (value("flows_total"), value("results_total"), value("flows_waiting")) == (6, 3, 0)
-    assert [value("flows_dropped_total", reason=why) for why in ("set_aside", "abandoned")] == [2, 1]
+    assert [value("flows_dropped_total", reason=why) for why in ("set_aside", "abandoned")] == [
+        2,
+        1,
+    ]
 
 
 def judged(*rows):

@@ -13,8 +13,8 @@ from prometheus_client import generate_latest
 from oddflow.records import SCHEMA
 from oddflow.service.bus import MONITORED_QUEUES, Queue
 from oddflow.service.bus.messages import RecordBatch, ScoredBatch, decode
-from oddflow.service.capture.tap import open_tap
 from oddflow.service.capture.options import TapOptions
+from oddflow.service.capture.tap import open_tap
 from oddflow.service.metrics import Metrics
 from oddflow.service.roles import own_connections
 from oddflow.traffic.heads import FLOW

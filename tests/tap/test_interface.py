@@ -11,9 +11,9 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+from oddflow.service.bus.members import taps_on
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.redis import RedisBus
-from oddflow.service.bus.members import taps_on
 from oddflow.service.capture import ring
 from oddflow.service.capture.device import Device, check_interface
 from oddflow.settings import SettingsError

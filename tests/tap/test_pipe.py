@@ -7,11 +7,11 @@ from contextlib import contextmanager
 import pytest
 
 from oddflow.errors import CaptureError
-from oddflow.service.bus import Queue, UnavailableError
-from oddflow.service.bus.messages import Origin
-from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.bus.redis import RedisBus
+from oddflow.service.bus import UnavailableError
 from oddflow.service.bus.members import taps_on
+from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.bus.messages import Origin
+from oddflow.service.bus.redis import RedisBus
 from tests.packets import (
     CLIENT,
     SERVER,
