@@ -17,6 +17,7 @@ from oddflow.traffic.fragments import RING, TIMEOUT_NS
 from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, Heads, copied, joined
 from oddflow.traffic.index import rehash
 from oddflow.traffic.jit import Bytes, Record, Records
+from oddflow.traffic.names.namer import Namer
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.reasons import LONE_FRAGMENT
 from oddflow.traffic.state import (
@@ -91,6 +92,7 @@ class FlowTable:
             np.empty(BATCH_EVENTS, EVENT),
         )
         self._records: list[Records] = []
+        self._namer = Namer(options)
 
     def add(self, data: Bytes, packets: Records) -> Iterator[Heads]:
         """Takes DECODED packets that lie in read-only `data`. Yields each batch that fills."""
@@ -100,6 +102,7 @@ class FlowTable:
             at, stop = tracking.track(
                 self._memory, self._pieces, self._held, self._out, data, packets, at
             )
+            self._namer.label(self._out.events[: self.state["out_events"]], data, self._out.flows)
             self.state["out_events"] = 0
             if stop == tracking.DONE:
                 return
@@ -136,7 +139,7 @@ class FlowTable:
         """TOTALS, and the columns that name them."""
         self._set_records_aside()
         parts, self._records = self._records, []
-        return joined(parts), {}
+        return joined(parts), self._namer.take_columns()
 
     @property
     def memory_bytes(self) -> int:
