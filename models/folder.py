@@ -1,7 +1,7 @@
 """The model folder: a JSON manifest, and the safetensors and ONNX files that it names.
 
 Files are named by their content and the manifest is replaced last, so a folder always holds one
-whole model, whenever a write stops.
+whole model, whenever a write stops. A model that was trained on logs has profiles and no networks.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from safetensors import numpy as safetensors
 
 from oddflow.errors import ModelError
-from oddflow.files import replace_file
+from oddflow.files import PRIVATE, replace_file
 from oddflow.models.calibration import Calibration
 from oddflow.models.card import ModelCard
 from oddflow.models.disenmamba.config import DisenMambaConfig
@@ -25,10 +25,11 @@ from oddflow.models.freeup.config import FreeUpConfig
 from oddflow.models.neighbours.search import Neighbours
 from oddflow.models.presets import Preset
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "model.json"
 CHECKPOINT = "checkpoint.safetensors"
 STARTER = Path(__file__).with_name("starter")
+_NEIGHBOURS, _PROFILES = "neighbours.safetensors", "profiles.safetensors"
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -48,7 +49,7 @@ class Contents:
     calibration: Calibration
     neighbours: Neighbours | None  # None in the starter weights, which know no network
     trained_on: dict[str, Any]
-    habits: Arrays | None = None  # of each host; None in the starter weights too
+    profiles: Arrays | None = None  # a stored baseline; None in the starter weights too
 
 
 def write(folder: Path, contents: Contents) -> None:
@@ -60,20 +61,24 @@ def write(folder: Path, contents: Contents) -> None:
         "probes.safetensors": safetensors.save(networks.probes),
     }
     if neighbours is not None:
-        files["neighbours.safetensors"] = safetensors.save(asdict(neighbours))
-    if contents.habits is not None:
-        files["habits.safetensors"] = safetensors.save(contents.habits)
+        files[_NEIGHBOURS] = safetensors.save(asdict(neighbours))
+    if contents.profiles is not None:
+        files[_PROFILES] = safetensors.save(contents.profiles)
+    facts = {"preset": asdict(networks.preset), "calibration": contents.calibration.save()}
+    _write(folder, files, trained_on=contents.trained_on, **facts)
+
+
+def write_profiles(folder: Path, profiles: Arrays, trained_on: dict[str, Any]) -> None:
+    _write(folder, {_PROFILES: safetensors.save(profiles)}, trained_on=trained_on)
+
+
+def _write(folder: Path, files: dict[str, bytes], **facts: Any) -> None:
     checksums = {role: hashlib.sha256(data).hexdigest() for role, data in files.items()}
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "preset": asdict(networks.preset),
-        "trained_on": contents.trained_on,
-        "sha256": checksums,
-        "calibration": contents.calibration.save(),
-    }
+    manifest = {"format_version": FORMAT_VERSION, "sha256": checksums, **facts}
     replaced = prepare(folder)
     for role, data in files.items():
-        replace_file(folder / _file_name(role, checksums[role]), data)
+        mode = PRIVATE if role in (_NEIGHBOURS, _PROFILES) else 0o666  # those tell of the network
+        replace_file(folder / _file_name(role, checksums[role]), data, mode)
     text = json.dumps({"id": _digest(manifest), **manifest}, indent=1)
     replace_file(folder / MANIFEST, text.encode() + b"\n")
     for name in replaced - {_file_name(*file) for file in checksums.items()}:
@@ -91,8 +96,14 @@ def prepare(folder: Path) -> set[str]:
 
 
 def read(folder: Path) -> tuple[ModelCard, Contents]:
+    """A model with no networks of its own gets the starter weights."""
     manifest = _read_manifest(folder)
     files = {role: _read_file(folder, role, sha) for role, sha in manifest["sha256"].items()}
+    baseline = files.get(_PROFILES if manifest["format_version"] > 1 else "habits.safetensors")
+    profiles = safetensors.load(baseline) if baseline else None
+    if "preset" not in manifest:
+        contents = replace(read(STARTER)[1], trained_on=manifest["trained_on"], profiles=profiles)
+        return describe(contents, manifest["id"]), contents
     sizes = manifest["preset"]
     preset = Preset(
         sizes["name"],
@@ -100,7 +111,7 @@ def read(folder: Path) -> tuple[ModelCard, Contents]:
         DisenMambaConfig(**sizes["disenmamba"]),
         FreeUpConfig(**sizes["freeup"]),
     )
-    stored, habits = files.get("neighbours.safetensors"), files.get("habits.safetensors")
+    stored = files.get(_NEIGHBOURS)
     contents = Contents(
         Networks(
             preset,
@@ -112,7 +123,7 @@ def read(folder: Path) -> tuple[ModelCard, Contents]:
         Calibration.restore(manifest["calibration"]),
         Neighbours(**safetensors.load(stored)) if stored else None,
         manifest["trained_on"],
-        safetensors.load(habits) if habits else None,
+        profiles,
     )
     return describe(contents, manifest["id"]), contents
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import socket
 from collections.abc import Sequence
-from ipaddress import IPv4Network, IPv6Network, ip_network
+from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
 
 from oddflow.settings import SettingsError
 
@@ -16,9 +16,12 @@ PRIVATE = (
     "10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, 100.64.0.0/10, 169.254.0.0/16, 127.0.0.0/8, "
     "fc00::/7, fe80::/10, ::1"
 )
-# Multicast, broadcast and "no address yet" stay on the link, whatever the home network is.
-_ON_THE_LINK = "224.0.0.0/4", "255.255.255.255", "0.0.0.0", "ff00::/8", "::"
-_EVERYTHING = "0.0.0.0/0", "::/0"
+# Multicast, broadcast, link-local addresses and "no address yet" are at home on any network.
+ON_THE_LINK = [
+    ip_network(text)
+    for text in ("224.0.0.0/4", "255.255.255.255", "0.0.0.0", "ff00::/8", "fe80::/10", "::")
+]
+_EVERYTHING = [ip_network("0.0.0.0/0"), ip_network("::/0")]
 _DIRECTIONS = {
     (False, True): "inbound",
     (True, False): "outbound",
@@ -49,15 +52,15 @@ def key_range(network: Network) -> KeyRange:
 class HomeNet:
     def __init__(self, texts: Sequence[str] | None = None) -> None:
         """Each text is a list such as `10.0.0.0/8, fd00::/8`, or `[10.0.0.0/8,![10.1.0.0/16]]`."""
-        self._inside: list[KeyRange] = []
-        self._outside: list[KeyRange] = []
-        self._on_the_link = _ranges(_ON_THE_LINK)
+        self.texts = list(texts or [])
+        self.inside: list[Network] = []
+        self.outside: list[Network] = []
         try:
             self._read(" ".join(texts or []).strip() or PRIVATE)
         except SettingsError as error:
             raise SettingsError(f"--home-net: {error}") from None
-        if not self._inside:
-            self._inside = _ranges(_EVERYTHING)
+        if not self.inside:
+            self.inside = _EVERYTHING
 
     def _read(self, text: str) -> None:
         negated, open_lists = False, [False]
@@ -69,29 +72,25 @@ class HomeNet:
             if word == "[":
                 open_lists.append(excluded)
             elif word != "]":
-                networks = _ranges(_EVERYTHING if word.lower() == "any" else [word])
-                (self._outside if excluded else self._inside).extend(networks)
+                networks = _EVERYTHING if word.lower() == "any" else [subnet(word)]
+                (self.outside if excluded else self.inside).extend(networks)
             elif len(open_lists) > 1:
                 open_lists.pop()
             else:
                 raise SettingsError("a ] has no [")
         if len(open_lists) > 1:
             raise SettingsError("a [ has no ]")
-        if not self._inside and not self._outside:
+        if not self.inside and not self.outside:
             raise SettingsError("it names no subnet")
 
     def __contains__(self, text: str) -> bool:
-        key = address_key(text)
-        inside = _holds(self._inside, key) and not _holds(self._outside, key)
-        return inside or _holds(self._on_the_link, key)
+        key = ip_address(text)
+        inside = _holds(self.inside, key) and not _holds(self.outside, key)
+        return inside or _holds(ON_THE_LINK, key)
 
     def direction(self, src_ip: str, dest_ip: str) -> str:
         return _DIRECTIONS[src_ip in self, dest_ip in self]
 
 
-def _ranges(subnets: Sequence[str]) -> list[KeyRange]:
-    return [key_range(subnet(text)) for text in subnets]
-
-
-def _holds(ranges: Sequence[KeyRange], key: bytes) -> bool:
-    return any(low <= key <= high for low, high in ranges)
+def _holds(networks: Sequence[Network], address: object) -> bool:
+    return any(address in network for network in networks)

@@ -6,18 +6,32 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from oddflow.addresses import Network, address_key, key_range
+from oddflow.addresses import ON_THE_LINK, HomeNet, Network, address_key, key_range
 
 
 def in_networks(addresses: pl.Expr, networks: Sequence[Network]) -> pl.Expr:
     """False for a null."""
-    ranges = [key_range(network) for network in networks]
+    return _test(addresses, networks, (), ())
 
-    def inside(column: pl.Series) -> pl.Series:
+
+def at_home(addresses: pl.Expr, home: HomeNet) -> pl.Expr:
+    return _test(addresses, home.inside, home.outside, ON_THE_LINK)
+
+
+def _test(addresses: pl.Expr, *lists: Sequence[Network]) -> pl.Expr:
+    """In the first list and not in the second, or else in the third."""
+    inside, excluded, always = (
+        pl.any_horizontal(
+            pl.col("key").is_null(),
+            *(pl.col("key").is_between(*map(pl.lit, key_range(network))) for network in networks),
+        )
+        for networks in lists
+    )
+
+    def test(column: pl.Series) -> pl.Series:
         distinct = column.drop_nulls().unique()
-        keys = pl.Series([address_key(text) for text in distinct.to_list()], dtype=pl.Binary)
-        within = [pl.lit(keys).is_between(pl.lit(low), pl.lit(high)) for low, high in ranges]
-        found = pl.select(pl.any_horizontal(False, *within)).to_series()
+        keys = pl.DataFrame({"key": list(map(address_key, distinct.to_list()))}, {"key": pl.Binary})
+        found = keys.select(inside & ~excluded | always).to_series()
         return column.is_in(distinct.filter(found).implode()).fill_null(False)
 
-    return addresses.map_batches(inside, pl.Boolean, is_elementwise=True)
+    return addresses.map_batches(test, pl.Boolean, is_elementwise=True)

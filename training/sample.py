@@ -10,42 +10,41 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oddflow.models.folder import Arrays
-from oddflow.models.hosts.habits import HabitLearner
 from oddflow.traffic.heads import Heads, is_flow
 from oddflow.training import holdout
 
-MOST_WINDOWS = 10_000
+MAX_WINDOWS = 10_000
 WINDOWS_OF_A_FLOW = 32  # at most, so that a few endless flows do not stand for all
 EARLY_WINDOWS = 8  # a later one has less chance to be drawn, by its number
 
 
-class _Lottery:
-    """Keeps the heads with the lowest tickets. Memory holds little more than `limit` of them."""
+class _Reservoir:
+    """Keeps the heads with the lowest random keys. Memory holds little more than `limit` of them."""
 
     def __init__(self, limit: int, rng: np.random.Generator) -> None:
         self._limit, self._rng = limit, rng
-        self._kept, self._tickets = [Heads.empty()], [np.zeros(0)]
+        self._kept, self._keys = [Heads.empty()], [np.zeros(0)]
         self._held = self.seen = 0
-        self._bar = np.inf  # the highest ticket that can still win
+        self._max_key = np.inf  # the highest key that can still be kept
 
-    def enter(self, heads: Heads, rows: NDArray[np.intp]) -> None:
-        handicap = np.maximum(heads.flows["window"][rows] / EARLY_WINDOWS, 1)
-        tickets = self._rng.random(len(rows)) * handicap
-        hopeful = tickets < self._bar
+    def add(self, heads: Heads, rows: NDArray[np.intp]) -> None:
+        weight = np.maximum(heads.flows["window"][rows] / EARLY_WINDOWS, 1)
+        keys = self._rng.random(len(rows)) * weight
+        candidates = keys < self._max_key
         self.seen += len(rows)
-        if not hopeful.any():  # or a long capture would leave millions of empty batches here
+        if not candidates.any():  # or a long capture would leave millions of empty batches here
             return
-        self._kept.append(heads.take(rows[hopeful]))
-        self._tickets.append(tickets[hopeful])
-        self._held += int(hopeful.sum())
+        self._kept.append(heads.take(rows[candidates]))
+        self._keys.append(keys[candidates])
+        self._held += int(candidates.sum())
         if self._held > self._limit + self._limit // 4:
-            self._held = len(self.winners())
-            self._bar = float(self._tickets[0].max())
+            self._held = len(self.kept())
+            self._max_key = float(self._keys[0].max())
 
-    def winners(self) -> Heads:
-        tickets = np.concatenate(self._tickets)
-        rows = np.sort(np.argsort(tickets)[: self._limit])
-        self._kept, self._tickets = [Heads.concat(self._kept).take(rows)], [tickets[rows]]
+    def kept(self) -> Heads:
+        keys = np.concatenate(self._keys)
+        rows = np.sort(np.argsort(keys)[: self._limit])
+        self._kept, self._keys = [Heads.concat(self._kept).take(rows)], [keys[rows]]
         return self._kept[0]
 
 
@@ -54,25 +53,23 @@ class Sample:
     heads: Heads  # in order of time, with any windows among them
     flows_seen: int
     learned_before: Sequence[holdout.Span] = ()  # by the networks that are to be calibrated
-    habits: Arrays | None = None  # learned from every flow seen, and not from the sample
+    profiles: Arrays | None = None  # learned from every flow seen, and not from the sample
 
     @staticmethod
     def draw(batches: Iterable[Heads], limit: int, seed: int = 0) -> Sample:
         """Up to `limit` flows, each with the same chance, and some windows beside them."""
-        flows = _Lottery(limit, np.random.default_rng(seed))
-        windows = _Lottery(min(limit, MOST_WINDOWS), np.random.default_rng([seed, 1]))
-        habits = HabitLearner()
+        flows = _Reservoir(limit, np.random.default_rng(seed))
+        windows = _Reservoir(min(limit, MAX_WINDOWS), np.random.default_rng([seed, 1]))
         for heads in batches:
-            habits.add(heads.flows)
-            flows.enter(heads, np.flatnonzero(is_flow(heads.flows)))
-            windows.enter(heads, np.flatnonzero(heads.flows["window"]))
-        drawn = Heads.concat([flows.winners(), windows.winners()])
+            flows.add(heads, np.flatnonzero(is_flow(heads.flows)))
+            windows.add(heads, np.flatnonzero(heads.flows["window"]))
+        drawn = Heads.concat([flows.kept(), windows.kept()])
         in_time = drawn.take(np.argsort(drawn.flows["start_ns"], kind="stable"))
-        return Sample(in_time, flows.seen, habits=habits.habits())
+        return Sample(in_time, flows.seen)
 
     @cached_property
     def flows(self) -> Heads:
-        """The final head of each flow, and no window."""
+        """The head of each flow, and no window."""
         return self.heads.where(is_flow(self.heads.flows))
 
     @cached_property
@@ -83,7 +80,7 @@ class Sample:
         rows = rows[np.argsort(self.heads.flows["flow_id"][rows], kind="stable")]
         ids = self.heads.flows["flow_id"][rows]
         rows = rows[np.arange(len(rows)) - np.searchsorted(ids, ids) < WINDOWS_OF_A_FLOW]
-        return self.heads.take(np.sort(rng.permutation(rows)[:MOST_WINDOWS]))
+        return self.heads.take(np.sort(rng.permutation(rows)[:MAX_WINDOWS]))
 
     def describe(self) -> dict[str, int]:
         """What a model's card says of its training data. Times are Unix seconds."""

@@ -1,6 +1,6 @@
 """Remakes the starter weights: python -m oddflow.training.starter CAPTURE...
 
-They hold no neighbours or habits, so no training flow or host is shipped and no alert is raised.
+They hold no neighbours or profiles, so no training flow or host is shipped and no alert is raised.
 """
 
 import sys

@@ -36,7 +36,7 @@ class Watcher:
     progress: Callable[[str, int, int], None] = lambda network, step, steps: None
 
 
-def _lessons(sample: Sample, preset: Preset) -> tuple[Heads, Heads]:
+def _training_sets(sample: Sample, preset: Preset) -> tuple[Heads, Heads]:
     """What the networks learn, and what tells them when to stop."""
     split, windows = sample.split, sample.window_split
     if not preset.has_fields:  # raw bytes cannot show that they are a window, and most are noise
@@ -55,7 +55,7 @@ class Trainer:
         self, sample: Sample, preset: Preset, seed: int = 0, device: str = "cpu", effort: float = 1
     ) -> None:
         self._sample, self._preset, self._seed, self._device = sample, preset, seed, device
-        learned, held_out = map(preset.encode, _lessons(sample, preset))
+        learned, held_out = map(preset.encode, _training_sets(sample, preset))
         torch.manual_seed(seed)
         self.disenmamba = DisenMamba(preset.disenmamba, threads=torch.get_num_threads()).to(device)
         torch.manual_seed(seed)
@@ -88,8 +88,8 @@ class Trainer:
             trained_on[name] = fit.run(checkpoint, partial(watcher.progress, name))
         networks = export(self._preset, self.disenmamba, self.freeup)
         fitted = calibrate(networks, self._sample, self._device, self._seed, with_neighbours)
-        habits = self._sample.habits if with_neighbours else None  # both tell of one network
-        folder.write(out, folder.Contents(networks, *fitted, trained_on, habits))
+        profiles = self._sample.profiles if with_neighbours else None  # both tell of one network
+        folder.write(out, folder.Contents(networks, *fitted, trained_on, profiles))
         checkpoint.remove()
 
     def _say_if_long(self, watcher: Watcher) -> None:

@@ -11,6 +11,7 @@ from oddflow.cli import (
     explain,
     flows,
     frame,
+    hunt,
     research,
     score,
     service,
@@ -19,6 +20,7 @@ from oddflow.cli import (
 
 # A command takes its name and help from its function.
 COMMANDS: list[frame.Command] = [
+    hunt.hunt,
     flows.flows,
     train.train,
     train.calibrate,

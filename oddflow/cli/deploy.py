@@ -71,7 +71,6 @@ def _owner(text: str) -> tuple[str, tuple[int, int]]:
 def compile(captures: Captures) -> None:
     """Compile every CPU kernel now, and not at its first use, by running it on some traffic."""
     from oddflow.captures import CaptureReader
-    from oddflow.models.hosts import watch
     from oddflow.models.model import load
     from oddflow.models.neighbours.search import Neighbours
     from oddflow.models.presets import PRESETS
@@ -83,7 +82,6 @@ def compile(captures: Captures) -> None:
     options, preset = TrafficOptions(), PRESETS["default"]
     sample = Sample.draw(CaptureReader(captures, options), COMPILED_ON_FLOWS)
     warm_up(options)
-    watch.warm_up()
     load(device="cpu").warm_up()
     PRESETS["paper"].encode(sample.heads)
     Neighbours.fit(sample.heads).score(preset.encode(sample.heads))

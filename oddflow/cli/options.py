@@ -55,6 +55,14 @@ FalseAlarmRateOption = Annotated[
         help="The share of normal flows that may be flagged.  [default: 0.001]",
     ),
 ]
+HomeNetOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--home-net",
+        metavar="CIDR",
+        help="Your own subnets.  [default: the model's, or else the private ranges]",
+    ),
+]
 TokenOption = Annotated[
     str | None,
     typer.Option(

@@ -36,7 +36,10 @@ class Counter:
         self._show("")
 
     def add(self, count: int) -> None:
-        self._count += count
+        self.set(self._count + count)
+
+    def set(self, count: int) -> None:
+        self._count = count
         self._show(f"{self._count:,} {self._what}")
 
     def _show(self, text: str) -> None:

@@ -13,16 +13,19 @@ from oddflow.cli.options import (
     Captures,
     Device,
     DeviceOption,
+    HomeNetOption,
+    Inputs,
     JsonOption,
     ModelOption,
     TzspPortsOption,
     traffic_options,
 )
 from oddflow.cli.tables import NO_WINDOWS, FlowTable, show_summary
-from oddflow.cli.terminal import note, write
+from oddflow.cli.terminal import Counter, note, write
 from oddflow.settings import SettingsError
 
 if TYPE_CHECKING:
+    from oddflow.incidents.review import Review
     from oddflow.training.sample import Sample
     from oddflow.training.train import Watcher
 
@@ -61,8 +64,9 @@ AblationOption = Annotated[
 
 
 def train(
-    captures: Captures,
+    inputs: Inputs,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The model folder to write.")],
+    home_net: HomeNetOption = None,
     preset: PresetOption = PresetName.default,
     seed: SeedOption = 0,
     effort: EffortOption = 1.0,
@@ -73,18 +77,23 @@ def train(
     tzsp_ports: TzspPortsOption = None,
 ) -> None:
     """Learn a network's normal traffic. Run it again to resume after an interrupt."""
+    from oddflow.models import folder
     from oddflow.models.engines import choose_device
     from oddflow.models.presets import PRESETS
 
     chosen, where = PRESETS[preset].ablated(ablations or []), choose_device(device)
-    sample = _draw(captures, chosen.snap_bytes, max_flows, seed, tzsp_ports)
-    _say_if_few(sample)
+    sample, review = _read(inputs, home_net, chosen.snap_bytes, max_flows, seed, tzsp_ports)
+    if sample.flows_seen:
+        _say_if_few(sample)
 
-    from oddflow.training.train import Trainer
+        from oddflow.training.train import Trainer
 
-    with _progress_bars() as watcher:
-        Trainer(sample, chosen, seed, where, effort).train(out, watcher)
-    _report(out, sample, as_json)
+        with _progress_bars() as watcher:
+            Trainer(sample, chosen, seed, where, effort).train(out, watcher)
+    else:
+        assert sample.profiles is not None
+        folder.write_profiles(out, sample.profiles, review.observed.describe())
+    _report(out, sample, review, as_json)
 
 
 def calibrate(
@@ -93,12 +102,14 @@ def calibrate(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where to write.  [default: --model]")
     ] = None,
+    home_net: HomeNetOption = None,
     max_flows: MaxFlowsOption = 50_000,
     device: DeviceOption = Device.auto,
     as_json: JsonOption = False,
     tzsp_ports: TzspPortsOption = None,
 ) -> None:
-    """Refit a model's thresholds and neighbours on new normal traffic, in seconds."""
+    """Refit a model's thresholds, neighbours and profiles on new normal traffic, in seconds."""
+    from oddflow.behaviour.baseline import from_arrays
     from oddflow.models import folder
     from oddflow.models.engines import choose_device
     from oddflow.training.calibrate import calibrate as refit
@@ -106,28 +117,42 @@ def calibrate(
     if not (out := out or model):
         raise SettingsError("give --model, or --out to calibrate a copy of the starter weights")
     old, where = folder.read(model or folder.STARTER)[1], choose_device(device)
-    sample = _draw(captures, old.networks.preset.snap_bytes, max_flows, 0, tzsp_ports)
+    if old.profiles and not home_net:
+        home_net = list(from_arrays(old.profiles).home_net)
+    snap_bytes = old.networks.preset.snap_bytes
+    sample, review = _read(captures, home_net, snap_bytes, max_flows, 0, tzsp_ports)
+    if not sample.flows_seen:
+        raise SettingsError("calibrating needs packets: give logs to `oddflow train`")
     sample = replace(sample, learned_before=old.trained_on.get("learned_spans", ()))
     _say_if_few(sample)
     calibration, neighbours = refit(old.networks, sample, where, seed=0)
     trained_on = {**old.trained_on, "calibrated_on": sample.describe()}
-    new = folder.Contents(old.networks, calibration, neighbours, trained_on, sample.habits)
+    new = folder.Contents(old.networks, calibration, neighbours, trained_on, sample.profiles)
     folder.write(out, new)
-    _report(out, sample, as_json)
+    _report(out, sample, review, as_json)
 
 
-def _draw(
-    captures: list[Path], snap_bytes: int, limit: int, seed: int, tzsp_ports: list[int] | None
-) -> "Sample":
-    from oddflow.captures import CaptureReader
-    from oddflow.training.sample import Sample
+def _read(
+    inputs: list[Path],
+    home_net: list[str] | None,
+    snap_bytes: int,
+    limit: int,
+    seed: int,
+    tzsp_ports: list[int] | None,
+) -> tuple["Sample", "Review"]:
+    from oddflow.addresses import HomeNet
+    from oddflow.inputs import InputReader
+    from oddflow.training.normal import read_normal
 
-    reader = CaptureReader(captures, traffic_options(tzsp_ports, snap_bytes=snap_bytes))
-    sample = Sample.draw(reader, limit, seed)
+    home = HomeNet(home_net)
+    reader = InputReader(inputs, traffic_options(tzsp_ports, snap_bytes=snap_bytes))
+    with Counter("flows read") as counter:
+        batches = reader.read(on_progress=lambda summary: counter.set(summary.flows))
+        sample, review = read_normal(batches, home, limit, seed)
     show_summary(asdict(reader.summary()))
     if sample.flows_seen > limit:
         note(f"Using an even sample of {limit:,} flows.")
-    return sample
+    return sample, review
 
 
 def _say_if_few(sample: "Sample") -> None:
@@ -161,19 +186,29 @@ def _progress_bars() -> Iterator["Watcher"]:
         yield Watcher(note, show)
 
 
-def _report(out: Path, sample: "Sample", as_json: bool) -> None:
+def _report(out: Path, sample: "Sample", review: "Review", as_json: bool) -> None:
     from oddflow.models import folder
     from oddflow.output import json_lines
     from oddflow.training.outliers import least_like_the_rest
 
     card, contents = folder.read(out)
-    assert contents.neighbours is not None
-    outliers = least_like_the_rest(sample.heads, contents.neighbours, OUTLIERS_SHOWN)
-    weights = contents.calibration.weights
+    neighbours = contents.neighbours
+    outliers = least_like_the_rest(sample.heads, neighbours, OUTLIERS_SHOWN) if neighbours else []
+    weights = contents.calibration.weights if neighbours else {}
     if as_json:
-        write(json_lines([{**asdict(card), "weights": weights, "least_like_the_rest": outliers}]))
+        found = {
+            "least_like_the_rest": outliers,
+            "left_out": [each.model_dump(mode="json") for each in review.left_out],
+            "suspects": [each.model_dump(mode="json") for each in review.suspects],
+        }
+        write(json_lines([{**asdict(card), "weights": weights, **found}]))
+        return
+    for line in review.lines():
+        note(line)
+    if not neighbours:
+        note(f"Wrote model {card.id} to {out}. It has profiles only: the networks need packets.")
         return
     note("These flows look least like the rest. Check them, as they now count as normal:")
     FlowTable().show(outliers)
     shares = ", ".join(f"{name} {weight:.0%}" for name, weight in weights.items())
-    note(f"Wrote model {card.id} to {out}. Weights in the verdict: {shares}.")
+    note(f"Wrote model {card.id} to {out}. Weights in the score: {shares}.")

@@ -7,7 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PlainSerializer
 
-Time = Annotated[datetime, PlainSerializer(lambda time: f"{time:%Y-%m-%dT%H:%M:%S.%f%z}", str)]
+
+def timestamp(time: datetime) -> str:
+    return f"{time:%Y-%m-%dT%H:%M:%S.%f%z}"
+
+
+Time = Annotated[datetime, PlainSerializer(timestamp, str)]
+Origin = Literal["tap", "file", "upload"]
 Direction = Literal["inbound", "outbound", "internal", "external"]
 Verdict = Literal["normal", "confirmed"]
 
@@ -18,6 +24,12 @@ class Evidence(BaseModel):
     """One detection, in words and figures."""
 
     detector: str
+    kind: str = Field(default="", description="Which of the detector's signs, such as `sweep`.")
+    subject: str = Field(default="", description="The device that it is about.")
+    peer: str = Field(default="", description="The other device or domain, if there is one.")
+    key: str = Field(default="", description="Tells apart the evidence of one subject and peer.")
+    sent: bool = Field(default=False, description="An alert has told of it.")
+    direction: Direction = "external"
     text: str = Field(description="What happened.")
     usual: str | None = Field(default=None, description="What the baseline had instead.")
     score: float
@@ -62,7 +74,7 @@ class Incident(BaseModel):
     signature_id: int
     summary: str
     direction: Direction
-    origin: Literal["tap", "file", "upload"]
+    origin: Origin
     host: str | None = Field(default=None, description="The address that the story is about.")
     hosts: list[str] = Field(default=[], description="All that took its part, up to 100.")
     proto: str | None = Field(description=_SHARED)
@@ -70,6 +82,8 @@ class Incident(BaseModel):
     dest_ip: str | None = Field(description=_SHARED)
     dest_port: int | None = Field(description=f"{_SHARED} Null too for a protocol without ports.")
     names: list[str] = Field(default=[], description="The domains that its flows went to.")
+    peers: list[str] = Field(default=[], description="The hosts that a sweep tried, up to 1,024.")
+    ports: list[tuple[int, int]] = Field(default=[], description="The ranges that a scan tried.")
     flows: int
     bytes_toserver: int = 0
     bytes_toclient: int = 0

@@ -28,7 +28,7 @@ class HostWatches:
         if model != findings.model:
             with suppress(UnavailableError):  # the next batch tries again
                 contents = self._catalogue.contents(findings.model)
-                if contents and (habits := contents.habits) is not None:
+                if contents and (habits := contents.profiles) is not None:
                     watch = watch.with_habits(habits) if watch else HostWatch(habits)
                     self._watches[findings.origin] = findings.model, watch
         return watch.observe(findings.results.flows) if watch else []

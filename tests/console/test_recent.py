@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 from oddflow.models.results import Thresholds
-from oddflow.service.monitor.recent import MAX_ODDEST, PERIODS, RATES, SLOT_SECONDS, SLOTS, RecentFlows
+from oddflow.service.monitor.recent import (
+    MAX_ODDEST,
+    PERIODS,
+    RATES,
+    SLOT_SECONDS,
+    SLOTS,
+    RecentFlows,
+)
 from tests.service.doubles import PortModel, findings_from, heads_from
 
 START = 1_800_000_000

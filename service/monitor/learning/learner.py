@@ -199,7 +199,7 @@ class Learner:
         current = self._registry.current if self._calibrated() else None
         feedback = self._feedback()
         drawn = self._baseline.draw(
-            feedback.distrusted, current.contents.habits if current else None
+            feedback.distrusted, current.contents.profiles if current else None
         )
         return TrainingSet.prepare(*drawn, feedback, trial=current is not None), current
 

@@ -1,0 +1,115 @@
+"""Runs the detectors over flow records and scored heads, and gives detections."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import polars as pl
+
+from oddflow.behaviour.activity import Activity, locate
+from oddflow.behaviour.detector import MAX_SCORE, Detector, Role, Row
+from oddflow.behaviour.detectors import DETECTORS, WINDOWS
+from oddflow.behaviour.examples import examples
+from oddflow.behaviour.profiles import Observed, Profiles
+from oddflow.behaviour.windows import Totals, Window
+
+MIN_SCORE = 0.5  # of one detection
+MIN_TOTAL = 2.0  # of the detections on one window; less is not worth an incident
+# Below this total, a window with many flows is reported again only when they have grown by a tenth.
+STRONG_TOTAL, MANY_FLOWS = 5.0, 32
+MAX_WINDOWS_A_TICK = 200  # of each kind. The strongest are reported.
+
+c = pl.col
+
+
+class Detection(NamedTuple):
+    detector: Detector
+    score: float
+    row: Row
+
+
+class Detectors:
+    def __init__(self, profiles: Profiles) -> None:
+        self.activity = Activity(profiles)
+        self._totals = {window: Totals(window, profiles) for window in WINDOWS}
+
+    def use(self, profiles: Profiles) -> None:
+        """The counts go on."""
+        self.activity.use(profiles)
+        for totals in self._totals.values():
+            totals.use(profiles)
+
+    def run(
+        self,
+        records: pl.DataFrame,
+        scores: pl.DataFrame,
+        rule_of: Callable[[pl.DataFrame], pl.Series],
+    ) -> list[Detection]:
+        """In order of time. Flows that a suppression matches are counted apart, under its ID."""
+        found: list[Detection] = []
+        for of_scores, rows in ((False, records), (True, scores)):
+            if rows.is_empty():
+                continue
+            rows = self.activity.of_scores(rows) if of_scores else self.activity.of_records(rows)
+            rows = rows.with_columns(rule=rule_of(rows))
+            for window, totals in self._totals.items():
+                if window.of_scores == of_scores and _running(window, self.activity.profiles):
+                    found += _detect(window, totals.add(rows), self.activity.profiles)
+        return sorted(found, key=lambda detection: detection.row["time_ns"])
+
+
+def _running(window: Window, profiles: Profiles) -> list[Detector]:
+    """The others wait until a baseline has fed them."""
+    return [
+        detector
+        for detector in DETECTORS
+        if detector.window is window
+        and (profiles.has_fed(detector) or detector.role is Role.BLATANT or window.of_scores)
+    ]
+
+
+def detect_stored(observed: Observed, profiles: Profiles) -> list[Detection]:
+    """Judges the totals that a baseline kept, each at the time of its last flow."""
+    found: list[Detection] = []
+    for window in WINDOWS:
+        if (stored := observed.totals.get(window.name)) is not None and "flow_id" in stored:
+            rows = locate(stored.drop_nulls("flow_id"), profiles.home).with_columns(
+                time_ns="last_ns", window_ns="first_ns", flows_before=0, owner=profiles.owner()
+            )
+            # Who spoke when is not kept, so any stranger may be a host with a new address.
+            stranger = c("owner").is_not_null() & ~profiles.knows("client")
+            rows = rows.with_columns(owner_heard_ns=pl.when(stranger).then(0))
+            found += _detect(window, rows.sort("last_ns", "flow_id"), profiles)
+    return sorted(found, key=lambda detection: detection.row["time_ns"])
+
+
+def _detect(window: Window, totals: pl.DataFrame, profiles: Profiles) -> Iterator[Detection]:
+    detectors = _running(window, profiles)
+    if totals.is_empty() or not detectors:
+        return
+    rows = totals.lazy()
+    for detector in detectors:
+        score = detector.score(profiles).cast(pl.Float64).fill_nan(0).fill_null(0)
+        rows = rows.with_columns(usual=profiles.usual(detector)).with_columns(
+            pl.when(score >= MIN_SCORE).then(score.clip(0, MAX_SCORE)).alias(detector.kind),
+            c("usual").alias(f"usual_{detector.kind}"),
+        )
+    names = dict.fromkeys(detector.name for detector in detectors)
+    total = pl.sum_horizontal(
+        pl.max_horizontal(d.kind for d in detectors if d.name == name) for name in names
+    )
+    step = [flows.log(1.1).floor() for flows in (c("flows"), c("flows_before"))]
+    is_news = (c("total") >= STRONG_TOTAL) | (c("flows") <= MANY_FLOWS) | (step[0] != step[1])
+    found = rows.with_columns(total=total).filter(c("total") >= MIN_TOTAL, is_news).collect()
+    place = c("total").rank("ordinal", descending=True).over("time_ns")
+    found = found.filter(place <= MAX_WINDOWS_A_TICK)
+    for row, example in zip(found.iter_rows(named=True), examples(found), strict=True):
+        row["example"] = example
+        for detector in detectors:
+            if score := row[detector.kind]:
+                usual = {
+                    "usual": row[f"usual_{detector.kind}"],
+                    "compared": profiles.has_fed(detector),
+                }
+                yield Detection(detector, round(score, 3), row | usual)

@@ -1,0 +1,88 @@
+"""Beacons: a host calls a peer again and again, by a timer or just persistently.
+
+Regularity says "a program", not "an intruder". So a beacon needs hundreds of beats to alert on its
+own, and otherwise other evidence about the pair, such as a domain that nobody here had used.
+"""
+
+from collections.abc import Callable
+
+import polars as pl
+
+from oddflow.behaviour import wording
+from oddflow.behaviour.detector import Detector, Measure, Role, Row, excess
+from oddflow.behaviour.pairs import PAIRS
+from oddflow.behaviour.periodicity import BURSTS, CALLS, FLOWS, Timing
+from oddflow.behaviour.profiles import Profiles
+
+c = pl.col
+_C2 = "T1071", "Application Layer Protocol"
+_NEXT_STEP = "Find the program that makes these connections, and who owns the other end."
+_SAME_SERVICE = [["peer", "service"], ["network", "domain", "service"]]
+_IS_A_SIGN = c("app_proto").ne_missing("ntp")  # clocks poll by design
+
+
+def _by_timer(kind: str, timing: Timing, verb: str) -> Detector:
+    # Where there are no names, a host's poll that has moved is known by its period. Two sets of
+    # bins overlap, so that no period lies on an edge of both.
+    bins = [(2 * timing.period.log(2) + shift).floor() for shift in (0, 0.5)]
+    moved = [["host", "domain", "service", each] for each in bins]
+    beats = Measure(timing.beats, floor=1, scopes=[*_SAME_SERVICE, *moved])
+
+    def score(profiles: Profiles) -> pl.Expr:
+        decades = (beats.value / c("usual")).log10()
+        # A baseline of a few periods cannot have shown that a known service is polled.
+        too_short = profiles.knows("peer", "service") & (profiles.seconds < 8 * timing.period)
+        strength = pl.min_horizontal(timing.odds, 4 * decades, 2.2 + 1.5 * decades)
+        return pl.when(_IS_A_SIGN & ~too_short).then(strength)
+
+    describe = _describer(timing, verb)
+    return Detector(kind, "beacon", Role.CHANGE, PAIRS, score, describe, _NEXT_STEP, beats, _C2)
+
+
+def _describer(timing: Timing, verb: str) -> Callable[[Row], tuple[str, str | None]]:
+    def describe(row: Row) -> tuple[str, str | None]:
+        period = wording.duration(timing.period_of(row))
+        text = (
+            f"{verb} about every {period} for {wording.span(row)}, like a beacon, "
+            f"over {wording.service(row)} {_with(row)}"
+        )
+        return text, None
+
+    return describe
+
+
+def _with(row: Row) -> str:
+    return f"{'from' if row['direction'] == 'inbound' else 'to'} {wording.peer(row)}"
+
+
+FLOW_BEACON = _by_timer("beacon", FLOWS, "had a connection")
+CALL_BEACON = _by_timer("beacon_in_groups", CALLS, "had connections")
+INNER_BEACON = _by_timer("beacon_in_connection", BURSTS, "had traffic inside one connection")
+
+_CALLS = Measure(
+    c("flows"),
+    floor=10,
+    scopes=[*_SAME_SERVICE, ["host", "direction", "service"], ["direction", "service"]],
+)
+
+
+def _describe_calls(row: Row) -> tuple[str, str | None]:
+    failed = f", {row['failed'] / row['flows']:.0%} unanswered," if row["failed"] else ""
+    text = (
+        f"had {row['flows']:,} connections in {wording.span(row)}{failed} "
+        f"over {wording.service(row)} {_with(row)}"
+    )
+    return text, wording.usually(row, f"{row['usual']:,.0f} with one peer")
+
+
+PERSISTENT = Detector(
+    kind="persistent_calls",
+    name="beacon",
+    role=Role.CHANGE,
+    window=PAIRS,
+    measure=_CALLS,
+    score=lambda profiles: pl.when(_IS_A_SIGN & ~c("lookup")).then(excess(_CALLS, 100)(profiles)),
+    describe=_describe_calls,
+    next_step=_NEXT_STEP,
+    technique=_C2,
+)

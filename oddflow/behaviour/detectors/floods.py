@@ -1,0 +1,85 @@
+"""Floods: far more connections or unanswered packets than usual, from one source or from many."""
+
+import polars as pl
+
+from oddflow.behaviour import wording
+from oddflow.behaviour.activity import PAIR
+from oddflow.behaviour.detector import Detector, Measure, Role, Row, excess
+from oddflow.behaviour.tables import MINUTE
+from oddflow.behaviour.windows import Window
+
+c = pl.col
+LENGTH_NS = 2 * MINUTE
+PACKETS_LIKE_A_FLOW = 100  # so that a one-way voice stream stays under the floor
+LOOKUPS_LIKE_A_FLOW = 5  # a page load makes dozens
+_DENIAL = "T1498", "Network Denial of Service"
+
+_LOAD = Measure(
+    (c("flows") - c("lookups") + c("lookups") / LOOKUPS_LIKE_A_FLOW)
+    # A log has one record for a whole flow, however long.
+    + c("unanswered") / PACKETS_LIKE_A_FLOW / ((c("last_ns") - c("first_ns")) / LENGTH_NS).clip(1),
+    floor=100,
+    scopes=[["host", "direction", "service"], ["peer", "service"], ["direction", "service"]],
+    grows=False,
+)
+
+
+def _describe_flood(row: Row) -> tuple[str, str | None]:
+    amount = wording.counted(row["flows"], "connection")
+    if row["unanswered"] > PACKETS_LIKE_A_FLOW * row["flows"]:
+        amount = f"{row['unanswered']:,} unanswered packets"
+    target = row["dest_ip"] if row["direction"] == "inbound" else wording.peer(row)
+    text = f"sent a flood of {amount} in {wording.span(row)} on {wording.port(row)} to {target}"
+    return text, wording.usually(row, f"{row['usual']:,.0f} connections in 2 min")
+
+
+FLOOD = Detector(
+    kind="flood",
+    name="rate",
+    role=Role.BLATANT,
+    window=Window(
+        "floods",
+        PAIR,
+        LENGTH_NS,
+        lambda _: ~c("background"),
+        lambda _: {
+            "unanswered": c("packets") * ~c("answered"),
+            "lookups": c("flows") * (c("lookup") & c("answered")),
+        },
+    ),
+    measure=_LOAD,
+    score=excess(_LOAD, factor=10),
+    describe=_describe_flood,
+    next_step="Check whether the target still answers, and which program sends this.",
+    technique=_DENIAL,
+    subject="client",
+    peer="target",
+)
+
+_SOURCES = Measure(c("flows"), floor=50, scopes=[["server"]], grows=False)
+
+
+def _describe_distributed(row: Row) -> tuple[str, str | None]:
+    text = f"was flooded from {row['flows']:,} sources in {wording.span(row)}, which may be spoofed"
+    return text, wording.usually(row, f"{row['usual']:,.0f} new sources in 2 min")
+
+
+DISTRIBUTED_FLOOD = Detector(
+    kind="distributed_flood",
+    name="rate",
+    role=Role.BLATANT,
+    window=Window(
+        "distributed_floods",
+        ["server"],
+        LENGTH_NS,
+        lambda profiles: c("new_client") & ~c("background") & ~profiles.knows("client"),
+    ),
+    measure=_SOURCES,
+    score=excess(_SOURCES, factor=10),
+    describe=_describe_distributed,
+    next_step="Check whether the target still answers, and ask upstream for filtering.",
+    technique=_DENIAL,
+    subject="server",
+    peer=None,
+    fields=("dest_ip",),
+)

@@ -1,0 +1,124 @@
+"""The flow models' scores, added up for each pair and each host.
+
+One normal flow in a thousand is flagged, so one odd flow says little. But normal flows have a mean
+score of 0.43, and a host whose flows stay far above that is running something else.
+"""
+
+import polars as pl
+
+from oddflow.behaviour import wording
+from oddflow.behaviour.activity import INBOUND
+from oddflow.behaviour.detector import Detector, Role, Row
+from oddflow.behaviour.profiles import Profiles
+from oddflow.behaviour.tables import HOUR
+from oddflow.behaviour.windows import Window
+from oddflow.models.results import DETECTORS as MODELS
+
+c = pl.col
+NAME = "flow_models"  # an incident has the name of the model that scored highest
+MAX_FLOW_SCORE = 3.0  # so that a few very odd flows do not stand for many
+ORDINARY_SCORE = 1.0  # a host's flows are alike, so its mean strays far from 0.43 by itself
+_PARTS = 1000
+
+
+def _counts(profiles: Profiles) -> pl.Expr:
+    is_probe = INBOUND & ~c("answered")
+    return ~c("background") & ~is_probe & ~profiles.is_outage()
+
+
+def _sums(profiles: Profiles) -> dict[str, pl.Expr]:
+    capped = c("flow_score").clip(0, MAX_FLOW_SCORE)
+    return {
+        "heads": pl.lit(1),
+        "flagged": c("anomalous"),
+        "excess": (capped - ORDINARY_SCORE) * _PARTS,
+        **{f"sum_{name}": c(name).clip(0, 4 * MAX_FLOW_SCORE) * _PARTS for name in MODELS},
+    }
+
+
+def _is_known(profiles: Profiles) -> pl.Expr:
+    return (
+        pl.when("lookup")
+        .then(profiles.knows("client", "domain"))
+        .otherwise(profiles.knows("host", "peer", "service"))
+    )
+
+
+def _odd_flows(profiles: Profiles) -> pl.Expr:
+    strength = (1.5 + c("oddest") / 6).clip(0, 3.5) + 2 * c("flagged").log10()
+    return pl.when(~_is_update(profiles)).then(strength)
+
+
+def _is_update(profiles: Profiles) -> pl.Expr:
+    return _is_known(profiles)
+
+
+def _describe_odd_flows(row: Row) -> tuple[str, str | None]:
+    flows = wording.counted(row["flagged"], f"odd {wording.service(row)} flow")
+    about = f"about {row['domain']} " if row["lookup"] and row["domain"] else ""
+    return f"had {flows} {about}with {wording.peer(row)}", row["reason"]
+
+
+_FLAGGED = Window(
+    "odd_flows",
+    ["host", "topic", "direction", "service"],
+    HOUR,
+    lambda profiles: _counts(profiles) & c("anomalous"),
+    _sums,
+    {"oddest": c("flow_score")},
+    of_scores=True,
+)
+ODD_FLOWS = Detector(
+    kind="odd_flows",
+    name=NAME,
+    role=Role.CHANGE,
+    window=_FLAGGED,
+    score=_odd_flows,
+    describe=_describe_odd_flows,
+    next_step="Open an example's packets, and see which fields were odd.",
+    peer="topic",
+)
+
+UPDATED_CLIENT = Detector(
+    kind="changed_flows",
+    name=NAME,
+    role=Role.CHANGE,
+    window=_FLAGGED,
+    score=lambda profiles: pl.when(_is_update(profiles)).then((1.5 + c("oddest") / 6).clip(2, 3.5)),
+    describe=lambda row: (
+        f"{_describe_odd_flows(row)[0]}, a usual peer: an updated client or server does this",
+        row["reason"],
+    ),
+    next_step="Check whether the software at either end was updated.",
+    peer="topic",
+)
+
+
+def _describe_odd_host(row: Row) -> tuple[str, str | None]:
+    mean = ORDINARY_SCORE + row["excess"] / _PARTS / row["heads"]
+    text = (
+        f"made {row['heads']:,} flows in {wording.span(row)} that together look unlike this "
+        f"network's, with a mean score of {mean:.1f}"
+    )
+    return text, "normal flows have a mean of 0.4"
+
+
+ODD_HOST = Detector(
+    kind="odd_host",
+    name=NAME,
+    role=Role.ATTACK,
+    window=Window(
+        "odd_hosts",
+        ["client"],
+        HOUR,
+        lambda profiles: _counts(profiles) & ~_is_known(profiles),
+        _sums,
+        of_scores=True,
+    ),
+    score=lambda _: 4 * (c("excess") / _PARTS).log10(),
+    describe=_describe_odd_host,
+    next_step="Find what is new on the host: a program, or the device itself.",
+    subject="client",
+    peer=None,
+    fields=("src_ip",),
+)

@@ -1,0 +1,59 @@
+"""Password guessing: many short sessions with a service that asks for a login."""
+
+import polars as pl
+
+from oddflow.behaviour import wording
+from oddflow.behaviour.activity import PAIR
+from oddflow.behaviour.detector import Detector, Measure, Role, Row, excess
+from oddflow.behaviour.tables import MINUTE
+from oddflow.behaviour.windows import Window
+from oddflow.traffic.protocols import TCP
+
+c = pl.col
+# Each is known by its opening or, failing that, by its registered ports.
+LOGINS = {
+    "ftp": (21,),
+    "ssh": (22,),
+    "telnet": (23,),
+    "pop3": (110, 995),
+    "imap": (143, 993),
+    "smb": (445,),
+    "mssql": (1433,),
+    "mysql": (3306,),
+    "rdp": (3389,),
+    "pgsql": (5432,),
+    "rfb": (5900,),
+    "winrm": (5985, 5986),
+}
+MAX_LOGIN_BYTES = 20_000  # a session that carries more got in
+
+_IS_LOGIN = c("app_proto").is_in(list(LOGINS)).fill_null(False) | (
+    (c("proto") == TCP) & c("dest_port").is_in([port for each in LOGINS.values() for port in each])
+)
+_IS_SHORT = c("bytes_toserver") + c("bytes_toclient") < MAX_LOGIN_BYTES
+_SESSIONS = Measure(
+    c("flows"), floor=4, scopes=[["host", "direction", "service"], ["direction", "service"]]
+)
+
+
+def _describe(row: Row) -> tuple[str, str | None]:
+    text = (
+        f"is guessing passwords: it opened {row['flows']:,} short {wording.service(row)} sessions "
+        f"in {wording.span(row)} to {row['dest_ip']}"
+    )
+    return text, wording.usually(row, f"{row['usual']:,.0f} in 10 min")
+
+
+GUESSING = Detector(
+    kind="guessing",
+    name="guessing",
+    role=Role.BLATANT,
+    window=Window("logins", PAIR, 10 * MINUTE, lambda _: _IS_LOGIN & _IS_SHORT & c("conversed")),
+    measure=_SESSIONS,
+    score=excess(_SESSIONS, factor=6),
+    describe=_describe,
+    next_step="Look for failed logins in the server's log, and for a success after them.",
+    technique=("T1110", "Brute Force"),
+    subject="client",
+    peer="target",
+)

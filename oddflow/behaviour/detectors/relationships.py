@@ -1,0 +1,130 @@
+"""New relationships: who talks to whom, on which service, for the first time.
+
+Something new is more of a sign where little ever is: a camera that knows three servers, or a plant
+that speaks two protocols.
+"""
+
+import polars as pl
+
+from oddflow.behaviour import wording
+from oddflow.behaviour.activity import INTERNAL
+from oddflow.behaviour.detector import Detector, Role, Row
+from oddflow.behaviour.pairs import PAIRS
+from oddflow.behaviour.profiles import Profiles
+from oddflow.traffic.protocols import TCP
+
+c = pl.col
+_CONVERSED = c("conversations") > 0
+_TRIED = (c("openings") > 0) & (_CONVERSED | (c("flows") >= 3))
+
+
+# A stranger has taken over a service from its only user, who has been silent since.
+_IS_RENUMBERED = (c("owner_heard_ns") <= c("first_ns")).fill_null(False)
+
+
+def _first_use(profiles: Profiles) -> pl.Expr:
+    users = profiles.count("client", by=("server", "service"), where="served")
+    share = users / max(profiles.hosts - 1, 1)
+    strength = (
+        pl.when(users > 0)  # the fewer hosts use it, the more it is theirs alone
+        .then(6.5 * (2 - 2 * share).clip(0, 1) / users.sqrt())
+        .when(_knows_server(profiles))
+        .then(3)
+        .when(profiles.knows("server", where="served"))
+        .then(4)
+        .when(profiles.knows(client="server"))
+        .then(7)  # a host that only ever was a client begins to serve
+        .otherwise(3)
+    )
+    # A session says most. A datagram or a refusal says less, and an unanswered datagram nothing.
+    is_tcp = c("proto") == TCP
+    weight = pl.when(is_tcp & _CONVERSED).then(1).when(is_tcp | _CONVERSED).then(0.4)
+    is_new = ~profiles.knows("client", "server", "service") & ~_IS_RENUMBERED
+    return pl.when(INTERNAL & is_new & (c("openings") > 0)).then(strength * weight)
+
+
+def _knows_server(profiles: Profiles) -> pl.Expr:
+    """The two hosts already talk, in either direction."""
+    return profiles.knows("client", "server", where="served") | profiles.knows(
+        client="server", server="client", where="served"
+    )
+
+
+def _describe_first_use(row: Row) -> tuple[str, str | None]:
+    verb = "used" if row["conversations"] else "tried"
+    text = f"{verb} {wording.service(row)} for the first time on {wording.peer(row)}"
+    if row["owner"]:
+        return text, f"only {row['owner']} used that service there"
+    return text, "few or no other hosts used that service there"
+
+
+FIRST_USE = Detector(
+    kind="first_use",
+    name="relationship",
+    role=Role.CHANGE,
+    window=PAIRS,
+    score=_first_use,
+    describe=_describe_first_use,
+    next_step="Check who logged in on the server at that time, and whether they should have.",
+    technique=("T1021", "Remote Services"),
+)
+
+
+def _new_peer(profiles: Profiles) -> pl.Expr:
+    """A new domain on a known CDN is new. With no name, a neighbour of a known server is not."""
+    is_nameless = c("domain").is_null() | c("lookup")
+    is_known = profiles.knows("peer") | (is_nameless & profiles.knows("network", "service"))
+    peers = profiles.count("peer", by=("host", "direction"))
+    peers = pl.when(profiles.knows("host")).then(peers).otherwise(profiles.usual_peers)
+    return pl.when(~INTERNAL & _TRIED & ~is_known).then(3.5 - (1 + peers).log10())
+
+
+NEW_PEER = Detector(
+    kind="new_peer",
+    name="new_destination",
+    role=Role.CONTEXT,
+    window=PAIRS,
+    score=_new_peer,
+    describe=lambda row: (
+        f"talked over {wording.service(row)} with {wording.peer(row)}",
+        "no host here had used " + ("that domain" if row["domain"] else "that address"),
+    ),
+    next_step="Check the age and the owner of that domain or address.",
+)
+
+
+def _new_service(profiles: Profiles) -> pl.Expr:
+    services = profiles.count("service", by=("direction",))
+    is_new = ~profiles.knows("direction", "service") & ~(INTERNAL & _knows_server(profiles))
+    return pl.when(_TRIED & is_new).then(4.5 - 1.2 * (2 + services).log10())
+
+
+NEW_SERVICE = Detector(
+    kind="new_service",
+    name="new_service",
+    role=Role.CONTEXT,
+    window=PAIRS,
+    score=_new_service,
+    describe=lambda row: (
+        f"talked over {wording.service(row)} with {wording.peer(row)}",
+        f"the baseline had no {row['direction']} traffic on {wording.port(row)}",
+    ),
+    next_step="Find out which program uses that port.",
+    technique=("T1571", "Non-Standard Port"),
+)
+
+NEW_DEVICE = Detector(
+    kind="new_device",
+    name="new_device",
+    role=Role.CONTEXT,
+    window=PAIRS,
+    # IPv6 hosts take new addresses every day.
+    score=lambda profiles: pl.when(
+        INTERNAL & ~profiles.knows("client") & ~_IS_RENUMBERED & ~c("src_ip").str.contains(":")
+    ).then(2.0),
+    describe=lambda row: ("is a new device", "the baseline never saw it"),
+    next_step="Check that the device belongs on this network.",
+    technique=("T1200", "Hardware Additions"),
+    peer=None,
+    fields=("src_ip",),
+)

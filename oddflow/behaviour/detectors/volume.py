@@ -1,0 +1,54 @@
+"""Uploads and long connections: far more sent than usual, or a connection that lasts far longer."""
+
+import polars as pl
+
+from oddflow.behaviour import wording
+from oddflow.behaviour.detector import Detector, Measure, Role, Row, excess
+from oddflow.behaviour.pairs import PAIRS
+
+c = pl.col
+_SCOPES = [["peer", "service"], ["host", "direction", "service"], ["direction", "service"]]
+
+# What comes back counts against what is sent, so that a call or a download's ACKs are no upload.
+_SURPLUS = Measure(c("sent") - c("received"), floor=1e6, scopes=_SCOPES)
+
+
+def _describe_upload(row: Row) -> tuple[str, str | None]:
+    text = f"sent {wording.size(row['sent'])} over {wording.service(row)} to {wording.peer(row)}"
+    return text, f"it usually sends under {wording.size(row['usual'])}" if row["compared"] else None
+
+
+UPLOAD = Detector(
+    kind="upload",
+    name="upload",
+    role=Role.ATTACK,
+    window=PAIRS,
+    measure=_SURPLUS,
+    score=lambda profiles: pl.when(c("received") > 0).then(excess(_SURPLUS, 100)(profiles)),
+    describe=_describe_upload,
+    next_step="Ask the host's user what was sent, and check who owns the other end.",
+    technique=("T1048", "Exfiltration Over Alternative Protocol"),
+)
+
+_LONGEST = Measure(c("longest"), floor=60, scopes=_SCOPES)
+
+
+def _describe_long(row: Row) -> tuple[str, str | None]:
+    text = (
+        f"kept a long connection open for {wording.duration(row['longest'])} "
+        f"over {wording.service(row)} with {wording.peer(row)}"
+    )
+    return text, wording.usually(row, wording.duration(row["usual"]))
+
+
+LONG_CONNECTION = Detector(
+    kind="long_connection",
+    name="long_connection",
+    role=Role.CHANGE,
+    window=PAIRS,
+    measure=_LONGEST,
+    score=excess(_LONGEST, factor=50),
+    describe=_describe_long,
+    next_step="Find the program that holds the connection: a remote shell or a tunnel does this.",
+    technique=("T1071", "Application Layer Protocol"),
+)

@@ -1,0 +1,32 @@
+"""What a host and one peer did on one service in a day. Several detectors read these totals."""
+
+import polars as pl
+
+from oddflow.behaviour.activity import INBOUND, ONE_WAY_PACKETS, PAIR
+from oddflow.behaviour.periodicity import SUMS
+from oddflow.behaviour.tables import DAY, SECOND
+from oddflow.behaviour.windows import Window
+
+c = pl.col
+# Probes from outside, and answers to packets that a stranger sent in a host's name, are no pair.
+_IS_PAIR = (
+    ~c("background")
+    & (c("pkts_toserver") > 0)
+    & (c("conversed") | ~INBOUND)
+    & (~c("midstream") | (c("pkts_toserver") >= ONE_WAY_PACKETS))
+)
+
+PAIRS = Window(
+    "pairs",
+    PAIR,
+    DAY,
+    lambda profiles: _IS_PAIR & ~profiles.is_outage(),
+    lambda _: {
+        "failed": c("flows") * ~c("answered"),
+        # Only a flow that was seen from its start tells who serves whom.
+        "openings": ~c("midstream"),
+        "conversations": c("conversed") & c("answered") & ~c("midstream"),
+        **SUMS,
+    },
+    {"longest": c("conversed") * (c("end_ns") - c("start_ns")) // SECOND},
+)

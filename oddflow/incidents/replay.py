@@ -1,0 +1,69 @@
+"""Replaying a baseline against itself: to learn the ranks, and to find attacks in it."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
+
+import polars as pl
+
+from oddflow.addresses import HomeNet
+from oddflow.behaviour.detection import Detection, detect_stored
+from oddflow.behaviour.detector import ALERTING_SCORE
+from oddflow.behaviour.profiles import Observed, Profiles
+from oddflow.behaviour.tables import HOUR, MINUTE
+from oddflow.incidents.aggregation import Aggregator
+from oddflow.incidents.leads import detector_of
+from oddflow.incidents.story import SEVERE, Story
+
+# A detector may alert once a day in the replay, and twice besides, so that one attack in the
+# baseline changes nothing.
+ALLOWED, ALLOWED_A_DAY = 2, 1
+MARGIN = 0.5
+MAX_NOISE = 5.0
+c = pl.col
+
+
+class Calibration(NamedTuple):
+    noise: dict[str, float]  # taken off the scores of each detector's leads
+    threshold: float
+
+
+def calibrate(observed: Observed, home: HomeNet) -> Calibration:
+    """Judges what began in the baseline's second half by its first half."""
+    minutes = observed.contacts.select(c("first_ns").append(c("last_ns")) // MINUTE).unique()
+    if len(minutes) < 2:
+        return Calibration({}, ALERTING_SCORE)
+    middle = minutes.sort(pl.all()).item(len(minutes) // 2, 0) * MINUTE
+    earlier = replace(observed.where(c("first_ns") < middle), seconds=observed.seconds / 2)
+    profiles = Profiles(earlier, home)
+    found = detect_stored(observed.where(c("first_ns") >= middle), profiles)
+    allowed = ALLOWED + math.floor(ALLOWED_A_DAY * earlier.seconds / 86_400)
+
+    def level(scores: list[float], allowed: int) -> float:
+        """What all but so many stay below."""
+        return sorted(scores)[-allowed - 1] + MARGIN if len(scores) > allowed else 0
+
+    # One host's burst of leads is one event.
+    events: dict[str, dict[tuple[str, int], float]] = defaultdict(dict)
+    for lead in (lead for story in stories(found, profiles, {}) for lead in story.leads):
+        best, event = events[detector_of(lead.first).name], (lead.subject, lead.began_ns // HOUR)
+        best[event] = max(lead.score, best.get(event, 0))
+    excess = {
+        name: level([*best.values()], allowed) - ALERTING_SCORE for name, best in events.items()
+    }
+    noise = {name: min(value, MAX_NOISE) for name, value in excess.items() if value > 0}
+    ranks = [story.rank for story in stories(found, profiles, noise)]
+    return Calibration(noise, round(min(max(level(ranks, 2 * allowed), ALERTING_SCORE), SEVERE), 3))
+
+
+def stories(found: list[Detection], profiles: Profiles, noise: dict[str, float]) -> list[Story]:
+    """The highest first."""
+    aggregator = Aggregator(count(1))
+    aggregator.noise, aggregator.network_hosts = noise, profiles.hosts
+    for detection in found:
+        aggregator.add(detection)
+    return sorted(aggregator.stories, key=lambda story: -story.rank)
