@@ -21,7 +21,6 @@ from pydantic import BaseModel
 from oddflow.errors import CaptureError, LimitError, OddflowError
 from oddflow.service.access import Guard, describe_guard, is_loopback
 from oddflow.service.bus import OverloadError, UnavailableError
-from oddflow.service.bus.producer import ModelChangedError
 from oddflow.service.metrics import Metrics
 from oddflow.service.query import refuse_unknown_parameters
 from oddflow.service.runtime import LASTING_BUG_SECONDS, bugs, log
@@ -41,7 +40,6 @@ class RequestError(OddflowError):
 
 _STATUSES = {
     CaptureError: 400,
-    ModelChangedError: 409,
     LimitError: 413,
     OverloadError: 429,
     UnavailableError: 503,

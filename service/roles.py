@@ -65,8 +65,7 @@ def _open_redis(url: str) -> Bus:
 
 def own_connections(bus: Bus, receivers: Sequence[tuple[str, int]] = ()) -> OwnConnections:
     """Those of this process: to Redis, and to the receivers of its alerts."""
-    redis = getattr(bus, "addresses", list)  # a bus in memory has none
-    return OwnConnections(bus, lambda: [*redis(), *receivers])
+    return OwnConnections(bus, lambda: receivers)
 
 
 @contextmanager

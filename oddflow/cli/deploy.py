@@ -74,7 +74,7 @@ def compile(captures: Captures) -> None:
     from oddflow.models.model import load
     from oddflow.models.neighbours.search import Neighbours
     from oddflow.models.presets import PRESETS
-    from oddflow.service.capture.warming import warm_up
+    from oddflow.service.capture.source import warm_up
     from oddflow.traffic.options import TrafficOptions
     from oddflow.training.sample import Sample
     from oddflow.training.train import Trainer

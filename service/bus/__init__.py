@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from oddflow.errors import OddflowError
 
@@ -35,14 +35,11 @@ class Queue(StrEnum):
     TAP = "tap"
     MONITOR = "findings"  # scored batches and record batches
     DEAD_LETTER = "set_aside"
-    FINDINGS = "findings"  # old
-    SET_ASIDE = "set_aside"  # old
 
 
 WORKER_QUEUES = (Queue.QUICK, Queue.UPLOAD, Queue.FILE, Queue.TAP)
 # No request waits for these: a worker forwards their results to the monitor.
 MONITORED_QUEUES = (Queue.FILE, Queue.TAP)
-LANES, ALERTING_LANES, ATTEMPTS = WORKER_QUEUES, MONITORED_QUEUES, MAX_ATTEMPTS  # old
 
 
 def sharing_limit(queue: Queue) -> tuple[Queue, ...]:
@@ -77,10 +74,6 @@ class Message:
     inbox: str  # where its acks go; empty if none is wanted
     body: bytes
 
-    @property
-    def ticket(self) -> str:  # old
-        return self.batch_id
-
 
 @dataclass(frozen=True)
 class Delivery:
@@ -102,10 +95,23 @@ class Ack:
     entry: str = ""  # on that queue
 
 
+class Connection(NamedTuple):
+    """One of oddflow's own, which taps leave out."""
+
+    client: str
+    server: str
+    port: int
+
+
 class Bus(Protocol):
     """Safe to share between threads. Any method may raise UnavailableError."""
 
     lease: float
+    # This process's latest connections, with the addresses that the bus's server saw.
+    connections: tuple[Connection, ...]
+
+    def addresses(self) -> list[tuple[str, int]]:
+        """The host and port of every server that is known so far. It asks them nothing."""
 
     def put(self, queue: Queue, message: Message) -> str:
         """Returns the entry's ID.
@@ -139,10 +145,6 @@ class Bus(Protocol):
         The new message has the same batch ID and inbox. Returns False, and does nothing, if the
         message was already acked.
         """
-
-    def finish(  # old
-        self, delivery: Delivery, reply: bytes = b"", forward: tuple[Queue, bytes] | None = None
-    ) -> bool: ...
 
     def acks(self, inbox: str, wait: float = 0) -> list[Ack]:
         """Empty an inbox, waiting `wait` seconds for the first ack."""

@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from ipaddress import IPv6Address, ip_address
-from typing import Annotated, NamedTuple
+from typing import Annotated
 from uuid import uuid4
 
 import orjson
 from pydantic import BaseModel, Field, IPvAnyAddress, TypeAdapter, ValidationError
 
-from oddflow.service.bus import Bus, Group, UnavailableError
+from oddflow.service.bus import Bus, Connection, Group, UnavailableError
 from oddflow.service.runtime import repeating
 
 RESOLVE_SECONDS = 60.0
@@ -44,12 +44,6 @@ def taps_on(bus: Bus) -> list[TapStatus]:
         with suppress(ValidationError):  # from another version
             taps.append(TapStatus.model_validate_json(status))
     return sorted(taps, key=lambda tap: (tap.host, tap.name))
-
-
-class Connection(NamedTuple):
-    client: str  # the address that our host sends from
-    server: str
-    port: int
 
 
 _Port = Annotated[int, Field(gt=0, lt=1 << 16)]
@@ -88,24 +82,28 @@ class OwnConnections:
         ):
             yield
 
+    def known(self) -> set[Connection]:
+        """Those of every role. It asks the bus nothing, so a tap may call it for each block."""
+        return {*self._ours.items, *self._bus.connections, *self._announced.items}
+
     def of_every_role(self) -> set[Connection]:
         with suppress(UnavailableError):
             for status in self._bus.members(Group.CONNECTIONS):
                 with suppress(ValidationError):
                     rows = _ANNOUNCED.validate_json(status)
                     self._announced.add(Connection(str(a), str(b), port) for a, b, port in rows)
-        return {*self._ours.items, *self._announced.items}
+        return self.known()
 
     def _resolve(self) -> None:
-        endpoints = set(self._endpoints())
+        endpoints = {*self._bus.addresses(), *self._endpoints()}
         if endpoints != self._resolved or time.monotonic() > self._resolve_due:
             self._ours.add([found for host, port in endpoints for found in _routes(host, port)])
             self._resolved, self._resolve_due = endpoints, time.monotonic() + RESOLVE_SECONDS
 
     def _announce(self) -> None:
-        if self._ours.items:
+        if ours := {*self._ours.items, *self._bus.connections}:
             with suppress(UnavailableError):  # the role's own work reports that
-                status = orjson.dumps([list(connection) for connection in self._ours.items])
+                status = orjson.dumps([list(connection) for connection in ours])
                 self._bus.announce(self._name, status, Group.CONNECTIONS)
 
 
@@ -118,10 +116,11 @@ def _routes(host: str, port: int) -> Iterator[Connection]:
     for family, kind, _, _, address in found:
         with suppress(OSError), socket.socket(family, kind) as probe:
             probe.connect(address)
-            yield Connection(_plain(probe.getsockname()[0]), _plain(probe.getpeername()[0]), port)
+            ends = probe.getsockname()[0], probe.getpeername()[0]
+            yield Connection(plain_address(ends[0]), plain_address(ends[1]), port)
 
 
-def _plain(text: str) -> str:
+def plain_address(text: str) -> str:
     """As on the wire: with no zone, and IPv4 as itself."""
     address = ip_address(text.partition("%")[0])
     return str((isinstance(address, IPv6Address) and address.ipv4_mapped) or address)

@@ -16,6 +16,7 @@ from oddflow.service.bus import (
     MAX_DEAD_LETTERS,
     MAX_MESSAGES,
     Ack,
+    Connection,
     Delivery,
     Group,
     Message,
@@ -46,6 +47,8 @@ class _Inbox:
 
 
 class MemoryBus:
+    connections: tuple[Connection, ...] = ()
+
     def __init__(
         self,
         lease: float = LEASE_SECONDS,
@@ -61,6 +64,9 @@ class MemoryBus:
         self._inboxes: dict[str, _Inbox] = {}
         self._members: dict[Group, dict[str, tuple[bytes, float]]] = {group: {} for group in Group}
         self._settings: dict[str, bytes] = {}
+
+    def addresses(self) -> list[tuple[str, int]]:
+        return []
 
     def put(self, queue: Queue, message: Message) -> str:
         with self._changed:
@@ -121,8 +127,6 @@ class MemoryBus:
             if message.inbox:
                 self._tell(message.inbox, ack)
             return True
-
-    finish = ack  # old
 
     def acks(self, inbox: str, wait: float = 0) -> list[Ack]:
         with self._changed:

@@ -58,11 +58,6 @@ class HeadBatch:
     sent_at: float  # Unix time
     false_alarm_rate: float | None = None  # a request's own
     sensor: str = ""
-    snap_bytes = SNAP_BYTES  # old
-
-    @property
-    def header(self) -> HeadBatch:  # old
-        return self
 
 
 @dataclass(frozen=True)
@@ -252,36 +247,3 @@ def _records_from_bytes(part: memoryview) -> pl.DataFrame:
 def require(condition: object, fault: str) -> None:
     if not condition:
         raise ValueError(fault)
-
-
-# old
-Batch = HeadBatch
-
-
-def encode_batch(
-    heads: Heads,
-    snap_bytes: int,
-    sent_at: float,
-    false_alarm_rate: float | None = None,
-    origin: Origin = Origin.UPLOAD,
-) -> bytes:
-    return encode(HeadBatch(heads, origin, sent_at, false_alarm_rate))
-
-
-def decode_batch(body: bytes) -> HeadBatch:
-    return decode(body, HeadBatch)
-
-
-def decode_findings(body: bytes) -> ScoredBatch:
-    return decode(body, ScoredBatch)
-
-
-def encode_results(ticket: str, model: str, results: Results) -> bytes:
-    return encode(Reply(model, results))
-
-
-def encode_receipt(ticket: str, error: str = "") -> bytes:
-    return error.encode()
-
-
-encode_findings = encode

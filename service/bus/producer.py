@@ -426,7 +426,3 @@ def _cut(heads: Heads, max_flows: int) -> Iterator[Heads]:
         stop = min(start + max_flows, fitting)
         yield heads.slice(start, stop)
         start = stop
-
-
-class ModelChangedError(OddflowError):  # old
-    pass

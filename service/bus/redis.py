@@ -7,6 +7,7 @@ complaint about it: both hold passwords.
 
 from __future__ import annotations
 
+import re
 import ssl
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -26,6 +27,7 @@ from oddflow.service.bus import (
     MAX_DEAD_LETTERS,
     MAX_MESSAGES,
     Ack,
+    Connection,
     Delivery,
     Group,
     Message,
@@ -35,6 +37,7 @@ from oddflow.service.bus import (
     scripts,
     sharing_limit,
 )
+from oddflow.service.bus.members import plain_address
 from oddflow.service.runtime import log
 from oddflow.settings import SettingsError
 
@@ -49,6 +52,7 @@ MAX_BLOCK_SECONDS = SOCKET_SECONDS / 2
 MAX_WRITE_BYTES = 256 << 10
 MAX_ACKS = 1024  # in one read
 MAX_BYTES = 1 << 30
+MAX_CONNECTIONS = 16  # that are remembered for taps
 # Shares of Redis's maxmemory at which new batches are refused. A backlog for the monitor leaves
 # room for requests, and those leave room for replies and models.
 MONITORED_SHARE = 0.75
@@ -65,7 +69,8 @@ class RedisBus:
     ) -> None:
         self.lease = lease
         self._limits = max_messages, max_bytes
-        self._server = _Server(url.strip())
+        self.connections: tuple[Connection, ...] = ()
+        self._server = _Server(url.strip(), self._on_connect)
 
     def check(self) -> None:
         """Refuse now what waiting cannot mend. A Redis that is away may yet come."""
@@ -89,7 +94,6 @@ class RedisBus:
                 )
 
     def addresses(self) -> list[tuple[str, int]]:
-        """The host and port of every node that is known so far. It asks Redis nothing."""
         return self._server.addresses()
 
     def put(self, queue: Queue, message: Message) -> str:
@@ -148,8 +152,6 @@ class RedisBus:
                 client.delete(delivery.blob)
         return first
 
-    finish = ack  # old
-
     def acks(self, inbox: str, wait: float = 0) -> list[Ack]:
         with self._server.client() as client:
             if wait:
@@ -184,6 +186,20 @@ class RedisBus:
 
     def set_default(self, name: str, value: bytes) -> bytes:
         return bytes(self._run(scripts.SET_DEFAULT, [_setting(name)], value))
+
+    def _on_connect(self, link: Any) -> None:
+        """NAT, as of a Kubernetes Service, puts other addresses on the wire than those dialled.
+
+        It may rewrite the server's address at one hop, and the client's at a later one.
+        """
+        link.send_command("CLIENT", "INFO")
+        # The command may be forbidden, and a Unix socket has no address.
+        with suppress(redis.ResponseError, KeyError, ValueError):
+            seen = dict(re.findall(r"(\S+?)=(\S*)", link.read_response().decode()))
+            (client, _), (server, port) = _endpoint(seen["addr"]), _endpoint(seen["laddr"])
+            clients = client, plain_address(link._sock.getsockname()[0])
+            found = [Connection(each, server, port) for each in clients]
+            self.connections = tuple(dict.fromkeys([*found, *self.connections]))[:MAX_CONNECTIONS]
 
     def _reclaim(self, queue: Queue) -> Delivery | None:
         group, lease = (_stream(queue), GROUP), _milliseconds(self.lease)
@@ -241,7 +257,8 @@ class _Server:
     No command is repeated here: each role knows how long to keep trying.
     """
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, on_connect: Callable[[Any], None]) -> None:
+        self._on_connect = on_connect
         options = _parse(url)
         base = options.get("connection_class", redis.Connection)
         timeouts = {"socket_timeout": SOCKET_SECONDS, "socket_connect_timeout": SOCKET_SECONDS}
@@ -281,12 +298,18 @@ class _Server:
             raise self._explained(error) from None
 
     def _connect(self) -> Any:
-        client = redis.Redis.from_pool(redis.ConnectionPool(**self._options))
+        def log_in(link: Any) -> None:  # a cluster's client logs in by itself
+            link.on_connect()
+            self._on_connect(link)
+
+        pool = redis.ConnectionPool(**self._options, redis_connect_func=log_in)
+        client = redis.Redis.from_pool(pool)
         if b"cluster" not in client.execute_command("HELLO"):  # type: ignore[no-untyped-call]
             return client
         client.close()
         options = {name: value for name, value in self._options.items() if name != "db"}
-        return _Cluster(**options | {"host": self._seed[0], "port": self._seed[1]})
+        options |= {"host": self._seed[0], "port": self._seed[1]}
+        return _Cluster(**options, redis_connect_func=self._on_connect)
 
     def _explained(self, error: BaseException) -> UnavailableError:
         while isinstance(error, exceptions.RedisClusterException) and (inner := _cause(error)):
@@ -353,6 +376,11 @@ def _parse(url: str) -> dict[str, Any]:
         "--redis must look like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], rediss://... or "
         "unix://PATH, with special characters in the password percent-encoded"
     )
+
+
+def _endpoint(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    return plain_address(host.strip("[]")), int(port)
 
 
 def _ack(body: bytes) -> Ack:

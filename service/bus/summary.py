@@ -37,6 +37,3 @@ class ResultSummary:
             "anomalous": self.anomalous if self.calibrated else None,
             "model": self.model,
         }
-
-
-Tally = ResultSummary  # old

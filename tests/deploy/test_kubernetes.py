@@ -137,5 +137,5 @@ def test_keda_reads_the_number_of_unfinished_batches(objects, program, tmp_path)
             assert "consumerGroup" not in settings  # only then does KEDA go by XLEN
             for number in range(5):
                 bus.put(queue, Message(f"{queue}{number}", "inbox", b"body"))
-            bus.finish(bus.take([queue], 2)[1])
+            bus.ack(bus.take([queue], 2)[1])
             assert server.client().xlen(settings["stream"]) == 4

@@ -16,8 +16,8 @@ import httpx
 import oddflow
 from oddflow.models.model import load
 from oddflow.models.results import Thresholds
-from oddflow.service.bus.findings import Findings, Origin, rows_with_packets
-from oddflow.service.bus.messages import encode_batch, encode_findings
+from oddflow.service.bus.messages import HeadBatch, Origin, ScoredBatch, encode
+from oddflow.service.bus.sampling import rows_with_packets
 from oddflow.traffic.heads import Heads
 from tests.packets import RAW, ip, pcap, read, tcp
 from tests.service.doubles import alerts_in
@@ -57,9 +57,9 @@ def queued(out: Path, heads: Heads) -> None:
     model = load(out / "model", "cpu")
     results = model.judge(heads, Thresholds())
     rows = rows_with_packets(results, 0)
-    findings = Findings("1", model.card.id, Origin.TAP, 0.001, results, rows, heads.take(rows))
-    (out / "batch").write_bytes(encode_batch(heads, model.card.snap_bytes, 0, None, Origin.TAP))
-    (out / "findings").write_bytes(encode_findings(findings))
+    scored = ScoredBatch("1", model.card.id, Origin.TAP, 0.001, results, rows, heads.take(rows))
+    (out / "batch").write_bytes(encode(HeadBatch(heads, Origin.TAP, 0)))
+    (out / "findings").write_bytes(encode(scored))
 
 
 def main(version: str) -> None:

@@ -11,7 +11,7 @@ import oddflow
 from oddflow.models import folder
 from oddflow.output import result_records
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.bus.messages import decode_batch, decode_findings
+from oddflow.service.bus.messages import HeadBatch, ScoredBatch, decode
 from oddflow.service.capture.position import PositionFile
 from oddflow.service.metrics import Metrics
 from oddflow.service.monitor.alerts.desk import AlertDesk
@@ -90,9 +90,9 @@ def test_a_followed_folder_keeps_its_place(stored, tmp_path):
 
 
 def test_queued_flows_and_findings_are_read(stored, expected):
-    flows = flow_records(decode_batch((stored / "batch").read_bytes()).heads.flows)
+    flows = flow_records(decode((stored / "batch").read_bytes(), HeadBatch).heads.flows)
     assert column(flows, "community_id") == column(expected["flows"], "community_id")
     assert (
-        result_records(decode_findings((stored / "findings").read_bytes()).results)
+        result_records(decode((stored / "findings").read_bytes(), ScoredBatch).results)
         == expected["flows"]
     )

@@ -1,1 +1,0 @@
-from oddflow.service.capture.source import warm_up as warm_up  # old
