@@ -16,6 +16,7 @@ from oddflow.chunks import Upload, display_name, read_chunks
 from oddflow.errors import OddflowError
 from oddflow.lines import JSON_LINES, split_lines
 from oddflow.settings import SettingsError, clean_token
+from oddflow.tokens import find_token
 
 CHUNK_BYTES = 16 << 20
 CONNECT_SECONDS = 10.0
@@ -34,7 +35,10 @@ class ServiceError(OddflowError):
 
 
 class Client:
-    """`patience` is how many seconds a chunk outlasts a gateway that is away or has no worker."""
+    """`patience` is how many seconds a chunk outlasts a gateway that is away or has no worker.
+
+    With no `token`, it uses any that this user's gateway on that local port has made.
+    """
 
     def __init__(self, url: str, token: str | None = None, patience: float = 15.0) -> None:
         try:
@@ -45,7 +49,7 @@ class Client:
             raise SettingsError("the gateway's URL must look like http://HOST:PORT")
         self._place = base.netloc.decode()
         self._patience = patience
-        token = clean_token(token)
+        token = clean_token(token or find_token(base.host, base.port or 80))
         self._http = httpx.Client(
             base_url=base.copy_with(path=base.path.rstrip("/").removesuffix("/score")),
             headers={"Authorization": f"Bearer {token}"} if token else {},

@@ -5,7 +5,12 @@ from __future__ import annotations
 import hmac
 import ipaddress
 import re
+import secrets
+import threading
+from collections.abc import Callable, Mapping
+from copy import deepcopy
 from hashlib import sha256
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,9 +18,20 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from oddflow.files import PRIVATE, replace_file
+from oddflow.service.state import unless_full
+from oddflow.settings import SettingsError, clean_token
+
+TOKEN_BYTES = 24
 PROBES = ("/healthz", "/readyz")
+# A token that oddflow made is not asked for here. It is for /hunt, whose answer to a made-up
+# capture would tell whom each host on the tap has talked to.
+OPEN_ON_LOOPBACK = ("/score", "/metrics")
 # These hold no data. The pages ask for the token, and send it as a header.
 PAGES = re.compile(r"/|/docs|/static/[a-z-]+\.[a-z]+")
+_ADMITTED = "admitted"
+_NO_TOKEN = "The token is missing or wrong."
+_NOT_LOCAL = "The Host is not loopback, or the Origin is another site."
 _POLICY = (
     "default-src 'none'",
     "script-src 'self'",
@@ -47,12 +63,65 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-class Guard:
-    """With a token, callers must show it. Without one, web pages from elsewhere are kept out."""
+class Tokens:
+    """The token that the operator gave or, failing that, the one in the state folder.
 
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
+    A folder gets its token before it gets a tap's traffic, and asks for it from then on, with or
+    without a tap. Other users of the machine can reach loopback, but cannot read the folder.
+    """
+
+    def __init__(self, given: str | None) -> None:
+        self.given = given
+        self._stored: str | None = None
+        self._file: Path | None = None
+        self._announce: Callable[[str, Path], None] = lambda *_: None
+        self._lock = threading.Lock()
+
+    def keep_in(self, state: Path, announce: Callable[[str, Path], None]) -> None:
+        """`announce` is told when the folder's token comes into use."""
+        self._file, self._announce = state / "token", announce
+        self._load(make=False)
+
+    def make(self) -> None:
+        """Even beside a given token, so that a later start without one opens nothing."""
+        self._load(make=True)
+
+    def current(self) -> str | None:
+        """Another gateway on the folder may have made one since the last call."""
+        return self.given or self._load(make=False)
+
+    def _load(self, make: bool) -> str | None:
+        with self._lock:
+            if self._stored or self._file is None:
+                return self._stored
+            try:
+                token = clean_token(self._file.read_text("utf-8-sig", "replace"))
+                make = True  # an emptied file opens nothing either
+            except FileNotFoundError:
+                token = None
+            except SettingsError as error:
+                raise SettingsError(f"{self._file}: {error}") from None
+            if make and not token:
+                token = secrets.token_hex(TOKEN_BYTES)
+                with unless_full():
+                    replace_file(self._file, token.encode(), PRIVATE)
+            self._stored = token
+            if token and not self.given:
+                self._announce(token, self._file)
+            return token
+
+    def needed_for(self, path: str) -> bool:
+        if path in PROBES or PAGES.fullmatch(path):
+            return False
+        return bool(self.given or (path not in OPEN_ON_LOOPBACK and self.current()))
+
+
+class Guard:
+    """Asks for the token where it is needed. Elsewhere, it keeps out pages from other sites."""
+
+    def __init__(self, app: ASGIApp, tokens: Tokens) -> None:
         self._app = app
-        self._digest = sha256(token.encode()).digest() if token else None
+        self._tokens = tokens
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -60,40 +129,54 @@ class Guard:
                 MutableHeaders(scope=message).update(BROWSER_HEADERS)
             await send(message)
 
-        refusal = None
-        if scope["type"] != "lifespan":
-            headers = Headers(scope=scope)
-            if self._digest is None:
-                refusal = _check_browser(headers)
-            elif scope["path"] not in PROBES and not PAGES.fullmatch(scope["path"]):
-                refusal = _check_token(headers, self._digest)
-        await (refusal or self._app)(scope, receive, send_with_headers)
+        await (self._refusal(scope) or self._app)(scope, receive, send_with_headers)
+
+    def _refusal(self, scope: Scope) -> Response | None:
+        headers, path, token = Headers(scope=scope), scope["path"], self._tokens.current()
+        if path in PROBES or PAGES.fullmatch(path):
+            return None if token else _check_browser(headers)
+        if not (token and _shows(headers, token)):
+            if self._tokens.needed_for(path):
+                source = "" if self._tokens.given else "; it is in the state folder's file 'token'"
+                detail = f"send the service's token as 'Authorization: Bearer TOKEN'{source}"
+                return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})
+            if refusal := _check_browser(headers):
+                return refusal
+        scope["state"][_ADMITTED] = True
+        return None
 
 
-def describe_guard(openapi: dict[str, Any], has_token: bool) -> dict[str, Any]:
+def is_admitted(scope: Mapping[str, Any]) -> bool:
+    """Whether the Guard has let this request into the API. Pages and probes are for anyone."""
+    return _ADMITTED in scope["state"]
+
+
+def describe_guard(openapi: dict[str, Any], tokens: Tokens) -> dict[str, Any]:
     """Adds what the Guard asks and answers, which no route knows of."""
-    scheme = {"type": "http", "scheme": "bearer", "description": "The service's ODDFLOW_TOKEN."}
+    openapi = deepcopy(openapi)
+    source = "ODDFLOW_TOKEN, or else the file `token` in the state folder."
+    scheme = {"type": "http", "scheme": "bearer", "description": source}
     openapi["components"]["securitySchemes"] = {"token": scheme}
-    status, cause = "403", "The Host is not loopback, or the Origin is another site."
-    if has_token:
-        status, cause = "401", "The token is missing or wrong."
     problem = {"application/json": {"schema": {"$ref": "#/components/schemas/Problem"}}}
     for path, operations in openapi["paths"].items():
         for operation in operations.values():
-            operation["security"] = [{"token": []}] if has_token and path not in PROBES else []
-            if operation["security"] or not has_token:
-                operation["responses"][status] = {"description": cause, "content": problem}
+            replies = operation["responses"]
+            if tokens.needed_for(path):
+                operation["security"] = [{"token": []}]
+                replies["401"] = {"description": _NO_TOKEN, "content": problem}
+            elif path in PROBES and tokens.current():
+                operation["security"] = []
+            else:
+                operation["security"] = [{}, {"token": []}] if tokens.current() else []
+                replies["403"] = {"description": _NOT_LOCAL, "content": problem}
     return openapi
 
 
-def _check_token(headers: Headers, digest: bytes) -> Response | None:
+def _shows(headers: Headers, token: str) -> bool:
     scheme, _, shown = headers.get("authorization", "").partition(" ")
     # Digests have one length, so the comparison does not give away the token's either.
-    matches = hmac.compare_digest(sha256(shown.strip().encode("latin-1")).digest(), digest)
-    if matches and scheme.lower() == "bearer":
-        return None
-    detail = "send the service's token as 'Authorization: Bearer TOKEN'"
-    return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})
+    ours, theirs = (sha256(text.encode("latin-1")).digest() for text in (token, shown.strip()))
+    return hmac.compare_digest(ours, theirs) and scheme.lower() == "bearer"
 
 
 def _check_browser(headers: Headers) -> Response | None:

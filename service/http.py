@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import uvicorn
 from fastapi import Depends, FastAPI, Request
@@ -19,13 +22,15 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel
 
 from oddflow.errors import CaptureError, LimitError, OddflowError
-from oddflow.service.access import Guard, describe_guard, is_loopback
+from oddflow.service.access import Guard, Tokens, describe_guard, is_loopback
 from oddflow.service.bus import OverloadError, UnavailableError
+from oddflow.service.connections import MAX_CONNECTIONS, MAX_HEADER_BYTES, BoundedConnection
 from oddflow.service.metrics import Metrics
 from oddflow.service.query import refuse_unknown_parameters
 from oddflow.service.runtime import LASTING_BUG_SECONDS, bugs, log
 from oddflow.service.state import DISK_FULL
 from oddflow.settings import SettingsError, clean_token
+from oddflow.tokens import link_token, unlink_token
 
 RETRY_AFTER_SECONDS = 1
 # After this long, a shutdown drops the connections that are still open.
@@ -59,7 +64,7 @@ class Listener:
     """A bound port. It refuses connections until a server runs on it."""
 
     socket: socket.socket
-    token: str | None = field(repr=False)
+    tokens: Tokens
 
     @staticmethod
     def bind(host: str, port: int, token: str | None) -> Listener:
@@ -74,7 +79,20 @@ class Listener:
             bound.bind((host, port))
         except OSError as error:
             raise SettingsError(f"cannot listen on {host} port {port}: {error.strerror}") from None
-        return Listener(bound, token)
+        return Listener(bound, Tokens(token))
+
+    def guard(self, state: Path) -> None:
+        """Unless a token was given, ask for this folder's as soon as it has one."""
+
+        def announce(token: str, file: Path) -> None:
+            link_token(self.port, file)
+            log.info("the console is at %s/#token=%s", self.url, quote(token, safe=""))
+
+        self.tokens.keep_in(state, announce)
+
+    @property
+    def port(self) -> int:
+        return int(self.socket.getsockname()[1])
 
     @property
     def url(self) -> str:
@@ -153,9 +171,12 @@ def base_app(metrics: Metrics, check_ready: Callable[[], object]) -> FastAPI:
 def serving(app: FastAPI, listener: Listener) -> Iterator[None]:
     """Answer in a thread, which leaves signals to the role, until the block ends."""
     describe_routes = app.openapi
-    app.openapi = lambda: describe_guard(describe_routes(), bool(listener.token))  # type: ignore[method-assign]
+    app.openapi = lambda: describe_guard(describe_routes(), listener.tokens)  # type: ignore[method-assign]
     config = uvicorn.Config(
-        Guard(app, listener.token),
+        Guard(app, listener.tokens),
+        http=BoundedConnection,
+        h11_max_incomplete_event_size=MAX_HEADER_BYTES,
+        backlog=MAX_CONNECTIONS // 2,  # so many are accepted before any is counted
         log_config=None,
         access_log=False,
         server_header=False,
@@ -164,6 +185,8 @@ def serving(app: FastAPI, listener: Listener) -> Iterator[None]:
         ws="none",
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
+    # Anyone can make uvicorn warn, once for each request that is not valid.
+    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     server = uvicorn.Server(config)
     listener.socket.listen()
     thread = threading.Thread(target=server.run, args=[[listener.socket]], name="http", daemon=True)
@@ -176,5 +199,6 @@ def serving(app: FastAPI, listener: Listener) -> Iterator[None]:
     try:
         yield
     finally:
+        unlink_token(listener.port)
         server.should_exit = True
         thread.join()

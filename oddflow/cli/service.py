@@ -64,7 +64,8 @@ def serve(
     bus, metrics = roles.start(redis)
     state = open_state(http.state)
     own = roles.own_connections(bus, outputs.receivers())
-    options = MonitorOptions(alerting, outputs, learning, scoring.device)
+    listener.guard(state)
+    options = MonitorOptions(alerting, outputs, learning, scoring.device, listener.tokens.make)
     front = _gateway(bus, redis, metrics, state, http, options)
     if redis is None and scoring.model is None:  # no other worker can have `--model`
         with front.monitor.control.changing() as registry:
@@ -74,6 +75,7 @@ def serve(
     failure = None
     with roles.in_service(own) as stop, roles.working(scorer, stop):
         if reader:
+            listener.tokens.make()
             reader.open()  # so that a service which says that it is ready misses no packet
         with answering(front, listener):
             try:
@@ -101,8 +103,9 @@ def gateway(
 
     listener = Listener.bind(http.host, http.port, http.token)
     bus, metrics = roles.start(redis)
-    options = MonitorOptions(alerting, outputs, learning, device)
-    front = _gateway(bus, redis, metrics, open_state(http.state), http, options)
+    listener.guard(state := open_state(http.state))
+    options = MonitorOptions(alerting, outputs, learning, device, listener.tokens.make)
+    front = _gateway(bus, redis, metrics, state, http, options)
     own = roles.own_connections(bus, outputs.receivers())
     with roles.in_service(own) as stop, answering(front, listener):
         stop.wait()

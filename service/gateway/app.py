@@ -18,6 +18,7 @@ from oddflow.service.gateway.console import console_routes
 from oddflow.service.gateway.core import Gateway
 from oddflow.service.gateway.jobs import Job
 from oddflow.service.gateway.models import model_routes, threshold_routes
+from oddflow.service.gateway.page import add_pages
 from oddflow.service.gateway.routing import CAPTURE_BODY, problems
 from oddflow.service.gateway.spool import IN_MEMORY_BYTES
 from oddflow.service.gateway.uploads import Chunk, in_thread, read_upload
@@ -40,6 +41,7 @@ def answering(gateway: Gateway, listener: Listener) -> Iterator[None]:
 
 def gateway_app(gateway: Gateway) -> FastAPI:
     app = base_app(gateway.metrics, gateway.workers)
+    add_pages(app)
     _add_score(app, gateway)
     for routes in (threshold_routes, alert_routes, model_routes, console_routes):
         app.include_router(routes(gateway))

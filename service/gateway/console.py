@@ -7,7 +7,6 @@ from pydantic import BaseModel, Field
 
 from oddflow.service.gateway.core import Gateway
 from oddflow.service.gateway.explain import explain_routes
-from oddflow.service.gateway.page import page_routes
 from oddflow.service.gateway.routing import problems
 from oddflow.service.gateway.schemas import Flow
 from oddflow.service.monitor.recent import MAX_ODDEST, RATES, SLOT_SECONDS
@@ -47,7 +46,6 @@ class Oddest(BaseModel):
 
 def console_routes(gateway: Gateway) -> APIRouter:
     router, monitor = APIRouter(), gateway.monitor
-    router.include_router(page_routes())
     router.include_router(explain_routes(gateway))
 
     @router.get("/recent", responses=problems(503))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,6 +47,7 @@ class MonitorOptions:
     outputs: OutputOptions = field(default_factory=OutputOptions)
     learning: LearningOptions = field(default_factory=LearningOptions)
     device: str = "auto"  # for training
+    on_tap: Callable[[], object] = lambda: None  # called before each batch of a tap is kept
 
 
 class Monitor:
@@ -57,6 +58,7 @@ class Monitor:
         self._bus = bus
         self._state = state
         self._metrics = metrics
+        self._on_tap = options.on_tap
         self._claim = FolderClaim(bus, state, metrics, redis)
         self.archives = Archives(bus)
         self.control = ControlWriter(bus, state, metrics, self.archives)
@@ -193,6 +195,8 @@ class Monitor:
             self._give_up(delivery, "unreadable", str(error))
             return
         assert isinstance(batch, ScoredBatch | RecordBatch)
+        if batch.origin is Origin.TAP:
+            self._on_tap()
         if (key := (type(batch), batch.batch_id)) not in self._seen:
             if isinstance(batch, ScoredBatch):
                 self._add_scores(batch)

@@ -15,7 +15,7 @@ import pytest
 from tests.packets import RAW, connection, ip, pcap, udp
 from tests.service.deployment import PCAP_HEADER, eventually, metric, odd_packets
 from tests.service.doubles import alerts_in
-from tests.service.processes import Role
+from tests.service.processes import Role, own_token
 from tests.service.redis_server import RedisServer
 
 HOSTILE = b'S3CRET\x1b[2J\r\n<img src=x>"{0}%n'
@@ -37,7 +37,9 @@ class Sidecar(Role):
         self.feed(PCAP_HEADER + odd_packets(range(first_port, first_port + flows), pair))
 
     def ask(self, method, route, **body):
-        reply = httpx.request(method, self.url + route, json=body or None, timeout=60)
+        reply = httpx.request(
+            method, self.url + route, json=body or None, auth=own_token, timeout=60
+        )
         return reply.raise_for_status().json()
 
     def counts(self):

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import httpx
 import pytest
 
 import oddflow
@@ -55,7 +54,7 @@ def test_a_sidecar_learns_and_trains_through_two_kills(tmp_path):
     with Role(*command):
         wait_until((state / "baseline" / "totals.safetensors").exists, START_SECONDS)
 
-    with Role(*command) as service, httpx.Client(base_url=service.url) as http:
+    with Role(*command) as service, service.client() as http:
         status = until(http, "/learning", lambda _: True)
         assert status["state"] == "learning" and 0 < status["progress"] < 1
         (captures / "1.pcap").write_bytes(normal)
@@ -68,7 +67,7 @@ def test_a_sidecar_learns_and_trains_through_two_kills(tmp_path):
         os.kill(child, signal.SIGKILL)
         raise
 
-    with Role(*command) as service, httpx.Client(base_url=service.url, timeout=60) as http:
+    with Role(*command) as service, service.client() as http:
         until(http, "/learning", lambda status: 0 < status["progress"] < 1, 600)
         model = until(http, "/model", lambda model: model["calibrated"], 600)
         assert model["learning"]["error"] is None and model["trained_on"]["flows"] > 1000
@@ -105,7 +104,7 @@ def test_swaps_under_load_lose_no_flow_and_outlast_redis(own_redis, tmp_path, wr
         workers = [
             stack.enter_context(Role("worker", *redis, *m)) for m in (["--model", given], [])
         ]
-        http = stack.enter_context(httpx.Client(base_url=gateway.url, timeout=120))
+        http = stack.enter_context(gateway.client())
         both_run(first)
         loading = stack.enter_context(ThreadPoolExecutor()).submit(load)
         stack.callback(done.set)

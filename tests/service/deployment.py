@@ -19,7 +19,7 @@ from oddflow.traffic.heads import HEAD_PACKETS
 from tests.conftest import ROOT
 from tests.service import processes
 from tests.service.doubles import capture_from
-from tests.service.processes import START_SECONDS, Role, free_port, run_oddflow
+from tests.service.processes import START_SECONDS, Role, free_port, own_token, run_oddflow
 
 SUSPECT = ROOT / "samples" / "suspect.pcap.gz"
 LEASE = 2.0
@@ -146,7 +146,7 @@ class Deployment(ExitStack):
         return sum(self.get("/recent")["series"]["flows"])
 
     def get(self, route, **query):
-        reply = httpx.get(f"{self.gateway.url}{route}", params=query, timeout=60)
+        reply = httpx.get(f"{self.gateway.url}{route}", params=query, auth=own_token, timeout=60)
         return reply.raise_for_status().json()
 
     def idle(self):

@@ -9,6 +9,10 @@ import tempfile
 import time
 from pathlib import Path
 
+import httpx
+
+from oddflow.tokens import find_token
+
 ODDFLOW = [sys.executable, "-m", "oddflow"]
 # Long enough to compile every kernel on a slow machine.
 START_SECONDS = 240
@@ -25,6 +29,13 @@ def wait_until(condition, seconds=20, pause=0.02):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(pause)
     return value
+
+
+def own_token(request):
+    """For httpx's `auth`: sends the token that a role has made for its tap, if it has."""
+    if token := find_token(request.url.host, request.url.port):
+        request.headers["Authorization"] = f"Bearer {token}"
+    return request
 
 
 def environment(**extra):
@@ -66,6 +77,9 @@ class Role:
     @property
     def url(self):
         return self.wait_for(r"listening on (\S+)")[1]
+
+    def client(self):
+        return httpx.Client(base_url=self.url, auth=own_token, timeout=START_SECONDS)
 
     def wait_for(self, pattern):
         def found():

@@ -14,7 +14,7 @@ from oddflow.service.bus.redis import RedisBus
 from tests.service import processes
 from tests.service.deployment import SUSPECT, eventually, metric
 from tests.service.doubles import worker_on
-from tests.service.processes import Role
+from tests.service.processes import Role, own_token
 
 LEASE = 1.0
 RAW = {"false_alarm_rate": 0.001, "thresholds": {"score": 7}}
@@ -39,7 +39,7 @@ def start(monkeypatch):
 
 
 def get(role, route):
-    return httpx.get(f"{role.url}{route}", timeout=60)
+    return httpx.get(f"{role.url}{route}", auth=own_token, timeout=60)
 
 
 def test_only_the_gateway_on_the_deployments_folder_is_the_monitor(
@@ -124,7 +124,9 @@ def test_a_log_shipper_can_read_the_alerts_and_nothing_else(start, trained_model
     (state / "thresholds.json").chmod(0o644)  # as version 1 left it
     options = "--model", trained_model, "--port", 0, "--state", state
     serve = start("serve", *options, "-", stdin=subprocess.PIPE)
-    httpx.post(f"{serve.url}/suppressions", json={"dest_port": 873}).raise_for_status()
+    httpx.post(
+        f"{serve.url}/suppressions", json={"dest_port": 873}, auth=own_token
+    ).raise_for_status()
     serve.process.stdin.write(SUSPECT.read_bytes())
     serve.process.stdin.flush()
     eventually(lambda: get(serve, "/learning").json()["flows"])

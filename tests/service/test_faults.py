@@ -23,6 +23,7 @@ from tests.service.deployment import (
     post,
     score_suspect,
 )
+from tests.service.processes import own_token
 from tests.service.redis_server import RedisServer
 
 PASSWORD = "s3cret"
@@ -144,7 +145,9 @@ def test_every_role_outlasts_an_outage_of_redis(site, outage, seconds):
 @pytest.fixture
 def every_flow_is_odd(site):
     def put(**body):
-        httpx.put(f"{site.gateway.url}/thresholds", json=body, timeout=60).raise_for_status()
+        httpx.put(
+            f"{site.gateway.url}/thresholds", json=body, auth=own_token, timeout=60
+        ).raise_for_status()
 
     put(thresholds={"score": -1})
     yield
@@ -176,7 +179,7 @@ def test_a_second_gateway_stands_by_and_takes_over(site, tmp_path):
     with one_result_each(site, 50):
         site.feed(ports)
     assert [metric(each.url, "monitor") for each in (first, second)] == [1, 0]
-    assert httpx.get(f"{second.url}/alerts", timeout=60).status_code == 503
+    assert httpx.get(f"{second.url}/alerts", auth=own_token, timeout=60).status_code == 503
 
     first.process.kill()
     first.process.wait()

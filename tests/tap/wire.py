@@ -21,7 +21,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.service.processes import Role, wait_until
+from tests.service.processes import Role, own_token, wait_until
 
 TAP, FEED = "tap0", "feed0"  # what is sent on FEED arrives on TAP
 MTU = 65_535  # so that any frame of a capture can be replayed
@@ -87,7 +87,9 @@ class Namespace:
 
     def request(self, method, url, **options):
         with self.inside():
-            return httpx.request(method, url, timeout=60, trust_env=False, verify=False, **options)
+            return httpx.request(
+                method, url, auth=own_token, timeout=60, trust_env=False, verify=False, **options
+            )
 
     def get(self, url, **options):
         return self.request("GET", url, **options).raise_for_status()
