@@ -27,14 +27,20 @@ class FlowTable:
 
     def __init__(self) -> None:
         self._widths = [0, len("IPv6-ICMP"), _ENDPOINT, _ENDPOINT]
-        self._header = [["TIME (UTC)", "PROTO", "SOURCE", "DESTINATION", "FLOW ID"]]
+        self._started = False
 
     def show(self, records: Sequence[Record]) -> None:
-        if records:
-            rows = self._header + [_flow_cells(record) for record in records]
-            self._header = []
-            self._widths = _widths(rows, self._widths)
-            _print(list(_lines(rows, self._widths)))
+        if not records:
+            return
+        header = ["TIME (UTC)", "PROTO", "SOURCE", "DESTINATION", "FLOW ID"]
+        rows = [_flow_cells(record) for record in records]
+        if "duration" in records[0]:
+            header += ["SECONDS", "BYTES SENT", "RECEIVED", "APP", "NAME"]
+            rows = [row + _total_cells(each) for row, each in zip(rows, records, strict=True)]
+        if not self._started:
+            rows, self._started = [header, *rows], True
+        self._widths = _widths(rows, self._widths)
+        _print(list(_lines(rows, self._widths)))
 
 
 def show_results(records: Sequence[Record]) -> None:
@@ -60,6 +66,8 @@ def show_results(records: Sequence[Record]) -> None:
 def show_summary(summary: Record) -> None:
     """What was read, what was left out and why. It goes to standard error."""
     parts = [_count(summary["packets"], "packet"), _count(summary["flows"], "flow")]
+    if summary["flows"] and not summary["packets"]:  # from logs
+        del parts[0]
     if summary["windows"]:
         parts.append(_count(summary["windows"], "later window"))
     if summary.get("anomalous") is not None:
@@ -85,6 +93,16 @@ def _flow_cells(record: Record) -> list[str]:
         destination += f" type {record['icmp_type']}"
     time = record["timestamp"][: len("2027-01-02T07:00:01.250")].replace("T", " ")
     return [time, record["proto"], source, destination, str(record["flow_id"])]
+
+
+def _total_cells(record: Record) -> list[str]:
+    return [
+        f"{record['duration']:7.3f}",
+        f"{record['bytes_toserver']:10,}",
+        f"{record['bytes_toclient']:10,}",
+        printable(record["app_proto"] or "-"),
+        printable(record["name"] or "-"),
+    ]
 
 
 def _endpoint(address: str, port: int | None) -> str:

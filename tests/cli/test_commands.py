@@ -8,6 +8,8 @@ import pytest
 
 from oddflow.cli import main
 from oddflow.service.bus.memory import MemoryBus
+from tests.logs.writing import conn, line, tsv
+from tests.packets import connection, ethernet, pcap
 from tests.service.doubles import PortModel, capture_from, gateway_on, worker_on
 from tests.service.processes import ODDFLOW, environment
 
@@ -45,6 +47,33 @@ def test_flows_prints_a_table_or_json(oddflow):
     records = [json.loads(line) for line in oddflow("flows", "a.pcap", "--json")[1].splitlines()]
     assert [record["src_port"] for record in records] == [1010, 1099, 1050, 1020]
     assert "score" not in records[0]
+    assert records[0].keys() >= {"timestamp", "flow_id", "community_id", "window", "name"}
+
+
+def test_flows_gives_a_long_flow_one_line_with_its_totals(oddflow, tmp_path):
+    packets = connection(1000, data=[b"abc", b"defgh"])
+    frames = [(30 * step, ethernet(packet)) for step, packet in enumerate(packets)]
+    (tmp_path / "long.pcap").write_bytes(pcap(frames) + b"\xff" * 99)
+    status, output, error = oddflow("flows", "long.pcap", "--json")
+    (flow,) = map(json.loads, output.splitlines())
+    assert status == 1 and "long.pcap" in error
+    assert flow["duration"] == frames[-1][0]
+    assert flow["pkts_toserver"] + flow["pkts_toclient"] == len(packets)
+    assert flow["bytes_toserver"] + flow["bytes_toclient"] == sum(map(len, packets))
+
+
+def test_flows_reads_logs_and_score_says_that_it_needs_packets(oddflow, url, tmp_path):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/conn.log").write_bytes(tsv([conn(service="ssl")]) + b"torn\n")
+    (tmp_path / "logs/ssl.log").write_bytes(tsv([line(server_name="a\x1b[2J.example")], "ssl"))
+    status, table, notes = oddflow("flows", "logs")
+    assert (status, notes.splitlines()[:2]) == (0, ["1 flow", "1 bad line left out"])
+    assert table.split()[-5:] == ["1.500", "700", "4,000", "tls", "a\\x1b[2j.example"]
+    flow = json.loads(oddflow("flows", "logs", "--json")[1])
+    assert (flow["timestamp"], flow["dest_port"]) == ("2023-11-14T22:13:20.000000+0000", 443)
+    for command in (["logs"], ["logs/conn.log"], ["logs/conn.log", "--url", url]):
+        status, _, error = oddflow("score", *command)
+        assert status == 1 and "the networks need packets" in error
 
 
 def test_the_table_has_the_oddest_first_with_reasons(oddflow):
