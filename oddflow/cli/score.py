@@ -101,7 +101,7 @@ class _Output:
 
 def _standing(record: Record) -> tuple[bool, float]:
     """With raw thresholds, a flow can be anomalous without the highest score."""
-    return bool(record["anomalous"]), record["score"]
+    return bool(record["anomalous"]), record["score"] or 0.0
 
 
 def _url_applies(context: typer.Context) -> bool:
@@ -127,34 +127,38 @@ def _score_locally(
     from oddflow.captures import CaptureReader
     from oddflow.models.model import load
     from oddflow.models.results import Thresholds
-    from oddflow.service.bus.backlog import Backlog
-    from oddflow.service.bus.summary import Tally
+    from oddflow.prefetch import Prefetch
+    from oddflow.service.bus.producer import POLL_SECONDS, segments
+    from oddflow.service.bus.summary import ResultSummary
     from oddflow.service.worker.pacing import Pace
 
     model = load(folder, device)
     thresholds = Thresholds(rate) if rate else Thresholds()
     options = traffic_options(tzsp_ports, snap_bytes=model.card.snap_bytes)
     reader = CaptureReader(captures, options)
-    pace, tally = Pace(model.device, CALL_SECONDS), Tally(model.card.id, model.card.calibrated)
+    pace = Pace(model.device, CALL_SECONDS)
+    totals = ResultSummary(model.card.id, model.card.calibrated)
     # Three threads: the next flows are decoded, and the last written, while these are scored.
-    backlog = Backlog(reader)
+    feed = Prefetch(segments(reader.steps()))
     with ThreadPoolExecutor(1, "output") as writer:
         written = writer.submit(lambda: None)
-        while not backlog.ended:
-            backlog.fill(pace.slice_flows)
-            if not backlog.is_due(pace.slice_flows):
+        while not feed.ended:
+            if (segment := feed.poll(POLL_SECONDS)) is None:
                 written.result()  # a closed pipe shows even while the input is silent
                 continue
-            heads, started = backlog.take(pace.slice_flows), monotonic()
-            results = model.judge(heads, thresholds)
-            pace.record(len(heads), monotonic() - started)
-            tally.add(results, model.card.id)
-            written.result()
-            written = writer.submit(output.add_results, results)
+            done = 0
+            while done < len(segment.heads):
+                heads, started = segment.heads.slice(done, done + pace.slice_flows), monotonic()
+                results = model.judge(heads, thresholds)
+                pace.record(len(heads), monotonic() - started)
+                totals.add(results, model.card.id)
+                written.result()
+                written = writer.submit(output.add_results, results)
+                done += len(heads)
         written.result()
-    if backlog.source.error:
-        raise backlog.source.error
-    return tally.summary(reader.summary())
+    if feed.error:
+        raise feed.error
+    return totals.summary(reader.summary())
 
 
 def _score_remotely(

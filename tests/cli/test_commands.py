@@ -52,7 +52,7 @@ def test_flows_prints_a_table_or_json(oddflow):
 
 def test_flows_gives_a_long_flow_one_line_with_its_totals(oddflow, tmp_path):
     packets = connection(1000, data=[b"abc", b"defgh"])
-    frames = [(30 * step, ethernet(packet)) for step, packet in enumerate(packets)]
+    frames = [(4 * step, ethernet(packet)) for step, packet in enumerate(packets)]
     (tmp_path / "long.pcap").write_bytes(pcap(frames) + b"\xff" * 99)
     status, output, error = oddflow("flows", "long.pcap", "--json")
     (flow,) = map(json.loads, output.splitlines())
