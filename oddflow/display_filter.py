@@ -33,7 +33,7 @@ _FRAGMENT = {4: "ip.flags.mf == 1", 6: "ipv6.fraghdr"}
 
 
 def wireshark_filter(head: Heads, capture: Iterable[Heads] = ()) -> str:
-    """Given the flow's `capture`, it also leaves out the other flows with its addresses and ports."""
+    """Given the flow's `capture`, it also leaves out other flows between the same ports."""
     flow = head.flows[0]
     tests = [_directions(head), *_protocol(head), *_apart(flow, _namesakes(flow, capture))]
     return " && ".join(tests)

@@ -21,6 +21,7 @@ from oddflow.cli.service_options import (
 from oddflow.errors import OddflowError
 from oddflow.service.capture.options import TapOptions, check_tap
 from oddflow.service.monitor.alerts.options import AlertOptions
+from oddflow.service.monitor.flow_log.options import FlowLogOptions
 from oddflow.service.monitor.learning.options import LearningOptions
 from oddflow.service.monitor.outputs.options import OutputOptions
 
@@ -43,6 +44,7 @@ def serve(
     learning: LearningOptions,
     alerting: AlertOptions,
     outputs: OutputOptions,
+    flow_log: FlowLogOptions,
     http: GatewayOptions,
     redis: OptionalRedis = None,
     pipe: Annotated[
@@ -65,7 +67,9 @@ def serve(
     state = open_state(http.state)
     own = roles.own_connections(bus, outputs.receivers())
     listener.guard(state)
-    options = MonitorOptions(alerting, outputs, learning, scoring.device, listener.tokens.make)
+    options = MonitorOptions(
+        alerting, outputs, learning, scoring.device, listener.tokens.make, flow_log
+    )
     front = _gateway(bus, redis, metrics, state, http, options)
     if redis is None and scoring.model is None:  # no other worker can have `--model`
         with front.monitor.control.changing() as registry:
@@ -91,6 +95,7 @@ def gateway(
     learning: LearningOptions,
     alerting: AlertOptions,
     outputs: OutputOptions,
+    flow_log: FlowLogOptions,
     http: GatewayOptions,
     device: DeviceOption = Device.auto,
 ) -> None:
@@ -104,7 +109,7 @@ def gateway(
     listener = Listener.bind(http.host, http.port, http.token)
     bus, metrics = roles.start(redis)
     listener.guard(state := open_state(http.state))
-    options = MonitorOptions(alerting, outputs, learning, device, listener.tokens.make)
+    options = MonitorOptions(alerting, outputs, learning, device, listener.tokens.make, flow_log)
     front = _gateway(bus, redis, metrics, state, http, options)
     own = roles.own_connections(bus, outputs.receivers())
     with roles.in_service(own) as stop, answering(front, listener):

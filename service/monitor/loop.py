@@ -24,6 +24,8 @@ from oddflow.service.monitor.alerts.desk import AlertDesk
 from oddflow.service.monitor.alerts.options import AlertOptions
 from oddflow.service.monitor.claim import FolderClaim
 from oddflow.service.monitor.control import ControlWriter
+from oddflow.service.monitor.flow_log.log import FlowLog
+from oddflow.service.monitor.flow_log.options import FlowLogOptions
 from oddflow.service.monitor.hosts import HostWatches
 from oddflow.service.monitor.learning.learner import Learner
 from oddflow.service.monitor.learning.options import LearningOptions
@@ -48,6 +50,7 @@ class MonitorOptions:
     learning: LearningOptions = field(default_factory=LearningOptions)
     device: str = "auto"  # for training
     on_tap: Callable[[], object] = lambda: None  # called before each batch of a tap is kept
+    flow_log: FlowLogOptions = field(default_factory=FlowLogOptions)
 
 
 class Monitor:
@@ -69,6 +72,7 @@ class Monitor:
             state, metrics, options.learning, options.device, self.control, self.desk.feedback
         )
         self.recent = RecentFlows()
+        self.flow_log = FlowLog(state, metrics, options.flow_log)
         self._parts = ExitStack()
         self._active = threading.Event()
         self._standing_by = ""  # why, as it was last logged
@@ -129,6 +133,7 @@ class Monitor:
     def _start(self, claim: Claim) -> None:
         with ExitStack() as parts:
             parts.enter_context(self.control.running(claim))
+            parts.enter_context(self.flow_log.running())
             parts.enter_context(self.outputs.running())
             parts.enter_context(self.desk.running())
             parts.enter_context(self.learner.running())
@@ -206,6 +211,7 @@ class Monitor:
         self._unacked[delivery.entry] = delivery
 
     def _add_scores(self, batch: ScoredBatch) -> None:
+        self.flow_log.add_scores(batch)
         with self._hosts_lock:
             self.desk.observe(batch, self._hosts.observe(batch))
         self.learner.add_scores(batch)
@@ -213,6 +219,7 @@ class Monitor:
             self.recent.add(batch)
 
     def _add_records(self, batch: RecordBatch) -> None:
+        self.flow_log.add_records(batch)
         self.learner.add_records(batch)
 
     _hosts_lock = threading.Lock()

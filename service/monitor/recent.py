@@ -12,7 +12,7 @@ import numpy as np
 from oddflow.models.results import UNJUDGED, Results, Thresholds
 from oddflow.output import Record, result_records
 from oddflow.rows import take_results
-from oddflow.service.bus.findings import Findings
+from oddflow.service.bus.messages import ScoredBatch
 from oddflow.traffic.heads import Heads
 
 SLOT_SECONDS = 10
@@ -57,7 +57,7 @@ class RecentFlows:
         self._histogram = np.zeros((SLOTS, len(RATES) + 1), np.int64)  # by cutoffs below the score
         self._oddest: dict[int, list[OddFlow]] = {}  # by period, highest score first
 
-    def add(self, batch: Findings) -> None:
+    def add(self, batch: ScoredBatch) -> None:
         slot = self._slot()
         with self._lock:
             if batch.model != self.model:  # two models' scores do not compare
@@ -95,7 +95,7 @@ class RecentFlows:
         bins = np.searchsorted(_CUTOFFS, scores)
         self._histogram[row] += np.bincount(bins, minlength=len(RATES) + 1)
 
-    def _rank(self, batch: Findings, period: int) -> None:
+    def _rank(self, batch: ScoredBatch, period: int) -> None:
         self._expire(period)
         kept, scores = self._oddest.setdefault(period, []), batch.results.score
         rows = np.flatnonzero(scores > (kept[-1].score if len(kept) == MAX_ODDEST else -np.inf))
