@@ -17,7 +17,7 @@ from oddflow.behaviour.activity import Activity
 from oddflow.behaviour.detectors import DETECTORS, WINDOWS
 from oddflow.behaviour.devices import Devices
 from oddflow.behaviour.pairs import PAIRS
-from oddflow.behaviour.profiles import CONTACTS, Observed, Profiles
+from oddflow.behaviour.profiles import CONTACT_KEY, CONTACTS, Observed, Profiles
 from oddflow.behaviour.tables import HOUR, MINUTE, SECOND
 from oddflow.behaviour.windows import Totals, Window, on_ticks
 from oddflow.errors import ModelError
@@ -101,7 +101,7 @@ class Baseline:
         )
         contacts = (
             pl.concat([self._contacts, new.select(CONTACTS.names())])
-            .group_by("client", "dest_ip", "domain", "service")
+            .group_by(CONTACT_KEY)
             .agg(
                 c("server", "src_ip").last(),
                 c("lookup", "served", "background", "last_ns").max(),

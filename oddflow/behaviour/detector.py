@@ -41,6 +41,7 @@ class Measure:
     value: pl.Expr
     floor: float  # never remarkable, however little the baseline saw
     scopes: Sequence[Key]
+    fallbacks: Sequence[Key] = ()  # the first that has a peak counts, where no scope has one
     grows: bool = True  # with time, so that a window longer than the baseline may hold more
 
 

@@ -25,7 +25,7 @@ PAIRS = Window(
         "failed": c("flows") * ~c("answered"),
         # Only a flow that was seen from its start tells who serves whom.
         "openings": ~c("midstream"),
-        "conversations": c("conversed") & c("answered") & ~c("midstream"),
+        "conversations": c("conversed") & c("answered"),
         **SUMS,
     },
     {"longest": c("conversed") * (c("end_ns") - c("start_ns")) // SECOND},

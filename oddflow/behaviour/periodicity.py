@@ -55,8 +55,11 @@ class Timing:
     def period(self) -> pl.Expr:
         return (c(f"{self.name}_log_gaps") / PARTS / c(f"{self.name}_beats").clip(1)).exp()
 
+    def beats_of(self, row: Row) -> int:
+        return int(row[f"{self.name}_beats"])
+
     def period_of(self, row: Row) -> float:
-        return math.exp(row[f"{self.name}_log_gaps"] / PARTS / row[f"{self.name}_beats"])
+        return math.exp(row[f"{self.name}_log_gaps"] / PARTS / self.beats_of(row))
 
 
 def _between(timing: Timing, gap: pl.Expr, last: pl.Expr) -> dict[str, pl.Expr]:

@@ -31,6 +31,7 @@ CONTACTS = pl.Schema(
         "last_ns": pl.Int64(),
     }
 )
+CONTACT_KEY = "client", "dest_ip", "domain", "service"
 PEER_SHARE = 0.1  # of the hosts, and two at least, must reach a peak for it to be usual for all
 _IDENTITIES = {"host", "client", "server", "peer", "network", "domain"}
 
@@ -66,6 +67,7 @@ class Profiles:
         contacts = locate(observed.contacts, home).with_columns(
             internal=INTERNAL, plain=~c("lookup")
         )
+        self._with_probes = contacts
         self.contacts = self._usual = contacts.filter(c("served") | ~INBOUND)
         if shared_only:
             has_company = c("host").n_unique().over("peer", "service") > 1
@@ -104,6 +106,11 @@ class Profiles:
             lambda: _lookup(contacts.filter(where or True), by, c(column).n_unique()).fill_null(0),
         )
 
+    def strangers(self) -> pl.Expr:
+        """How many peers this row's host had in its direction, with those that only probed it."""
+        by, peers = ("host", "direction"), c("peer").n_unique()
+        return self._cached("strangers", lambda: _lookup(self._with_probes, by, peers).fill_null(0))
+
     def owner(self) -> pl.Expr:
         def make() -> pl.Expr:
             only = pl.when(c("client").n_unique() == 1).then(c("client").first())
@@ -140,17 +147,20 @@ class Profiles:
 
     def _peaks(self, measure: Measure, rows: pl.DataFrame) -> pl.Expr:
         rows = rows.with_columns(peak=measure.value.cast(pl.Float64)).filter(c("peak") > 0)
-        peaks = []
-        for scope in measure.scopes:
+
+        def peak_in(scope: Key) -> pl.Expr:
             rank = 2 if self.shared_only else 1
             if not _IDENTITIES.intersection(part for part in scope if isinstance(part, str)):
                 rank = max(2, math.ceil(PEER_SHARE * self.hosts))
             by_client = rows.group_by("client", scope=hashed(scope)).agg(c("peak").max())
             nth = pl.when(pl.len() >= rank).then(c("peak").top_k(rank).min())
             table = by_client.group_by("scope").agg(nth).drop_nulls()
-            peaks.append(_replaced(hashed(scope), table))
+            return _replaced(hashed(scope), table)
+
+        peak = pl.max_horizontal(map(peak_in, measure.scopes))
+        peak = pl.coalesce(peak, *map(peak_in, measure.fallbacks))
         growth = (c("last_ns") - c("first_ns")) / SECOND / max(self.seconds, 1)
-        peak = pl.max_horizontal(peaks) * (growth.clip(1) if measure.grows else 1)
+        peak *= growth.clip(1) if measure.grows else 1
         return pl.max_horizontal(peak, pl.lit(float(measure.floor)))
 
     def _cached(self, key: object, make: Callable[[], pl.Expr]) -> pl.Expr:

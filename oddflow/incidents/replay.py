@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import replace
-from itertools import count
+from itertools import count, pairwise
 from typing import NamedTuple
 
 import polars as pl
@@ -13,8 +12,8 @@ import polars as pl
 from oddflow.addresses import HomeNet
 from oddflow.behaviour.detection import Detection, detect_stored
 from oddflow.behaviour.detector import ALERTING_SCORE
-from oddflow.behaviour.profiles import Observed, Profiles
-from oddflow.behaviour.tables import HOUR, MINUTE
+from oddflow.behaviour.profiles import CONTACT_KEY, Observed, Profiles
+from oddflow.behaviour.tables import HOUR, MINUTE, hashed
 from oddflow.incidents.aggregation import Aggregator
 from oddflow.incidents.leads import detector_of
 from oddflow.incidents.story import SEVERE, Story
@@ -22,6 +21,7 @@ from oddflow.incidents.story import SEVERE, Story
 # A detector may alert once a day in the replay, and twice besides, so that one attack in the
 # baseline changes nothing.
 ALLOWED, ALLOWED_A_DAY = 2, 1
+FOLDS = 4
 MARGIN = 0.5
 MAX_NOISE = 5.0
 c = pl.col
@@ -33,15 +33,18 @@ class Calibration(NamedTuple):
 
 
 def calibrate(observed: Observed, home: HomeNet) -> Calibration:
-    """Judges what began in the baseline's second half by its first half."""
+    """Judges what began in each part of the baseline's second half by all the rest."""
     minutes = observed.contacts.select(c("first_ns").append(c("last_ns")) // MINUTE).unique()
-    if len(minutes) < 2:
+    if len(minutes) < 2 * FOLDS:
         return Calibration({}, ALERTING_SCORE)
-    middle = minutes.sort(pl.all()).item(len(minutes) // 2, 0) * MINUTE
-    earlier = replace(observed.where(c("first_ns") < middle), seconds=observed.seconds / 2)
-    profiles = Profiles(earlier, home)
-    found = detect_stored(observed.where(c("first_ns") >= middle), profiles)
-    allowed = ALLOWED + math.floor(ALLOWED_A_DAY * earlier.seconds / 86_400)
+    times = minutes.to_series().sort() * MINUTE
+    edges = [times[len(times) * part // (2 * FOLDS)] for part in range(FOLDS, 2 * FOLDS)]
+    found: list[Detection] = []
+    for start, end in pairwise([*edges, times[-1] + MINUTE]):
+        held_out, rest = _split(observed, c("first_ns").is_between(start, end, "left"))
+        found += detect_stored(held_out, profiles := Profiles(rest, home))
+    found.sort(key=lambda detection: detection.row["time_ns"])
+    allowed = ALLOWED + math.floor(ALLOWED_A_DAY * observed.seconds / 2 / 86_400)
 
     def level(scores: list[float], allowed: int) -> float:
         """What all but so many stay below."""
@@ -58,6 +61,13 @@ def calibrate(observed: Observed, home: HomeNet) -> Calibration:
     noise = {name: min(value, MAX_NOISE) for name, value in excess.items() if value > 0}
     ranks = [story.rank for story in stories(found, profiles, noise)]
     return Calibration(noise, round(min(max(level(ranks, 2 * allowed), ALERTING_SCORE), SEVERE), 3))
+
+
+def _split(observed: Observed, begins: pl.Expr) -> tuple[Observed, Observed]:
+    """The rest has nothing of the contacts that began then, not even their later days."""
+    contact = hashed(CONTACT_KEY)
+    new = observed.contacts.filter(begins).select(contact).to_series().implode()
+    return observed.where(begins), observed.where(~begins & ~contact.is_in(new))
 
 
 def stories(found: list[Detection], profiles: Profiles, noise: dict[str, float]) -> list[Story]:

@@ -15,8 +15,8 @@ from oddflow.incidents.signatures import SIGNATURES
 
 SEVERE, SERIOUS = 12.0, 7.0  # the ranks at which severities 1 and 2 begin
 NOTABLE = 3.0  # a weaker lead is left out of the story
-# Each other kind of notable lead adds this share of its score, and all of them this much at most.
-OTHER_SHARE, MAX_BONUS = 0.25, 2.0
+# Each other kind of lead adds this share of its score above that, and all of them this much at most.
+OTHER_SHARE, MAX_BONUS = 0.4, 2.0
 MAX_LEADS_TOLD, MAX_REASONS, MAX_HOSTS, MAX_LISTED, MAX_STEPS = 12, 12, 100, 1024, 240
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class Story:
             if lead.score < NOTABLE:
                 break
             if lead.subject == top.subject:
-                kinds.setdefault(detector_of(lead.first).name, lead.score)
+                kinds.setdefault(detector_of(lead.first).name, lead.score - NOTABLE)
         self.bonus = min(OTHER_SHARE * sum(list(kinds.values())[1:]), MAX_BONUS)
 
     def add_traffic(self, time_ns: int, counts: Iterable[int]) -> None:

@@ -13,20 +13,24 @@ from oddflow.behaviour.detector import Detector, Measure, Role, Row, excess
 from oddflow.behaviour.pairs import PAIRS
 from oddflow.behaviour.periodicity import BURSTS, CALLS, FLOWS, Timing
 from oddflow.behaviour.profiles import Profiles
+from oddflow.traffic.protocols import WITH_PORTS
 
 c = pl.col
 _C2 = "T1071", "Application Layer Protocol"
 _NEXT_STEP = "Find the program that makes these connections, and who owns the other end."
 _SAME_SERVICE = [["peer", "service"], ["network", "domain", "service"]]
-_IS_A_SIGN = c("app_proto").ne_missing("ntp")  # clocks poll by design
+# Clocks and ping are regular by design.
+_IS_A_SIGN = c("app_proto").ne_missing("ntp") & c("proto").is_in(WITH_PORTS)
 
 
-def _by_timer(kind: str, timing: Timing, verb: str) -> Detector:
+def _by_timer(kind: str, timing: Timing, where: str = "") -> Detector:
     # Where there are no names, a host's poll that has moved is known by its period. Two sets of
     # bins overlap, so that no period lies on an edge of both.
     bins = [(2 * timing.period.log(2) + shift).floor() for shift in (0, 0.5)]
     moved = [["host", "domain", "service", each] for each in bins]
-    beats = Measure(timing.beats, floor=1, scopes=[*_SAME_SERVICE, *moved])
+    beats = Measure(
+        timing.beats, floor=1, scopes=[*_SAME_SERVICE, *moved], fallbacks=[["host", "peer"]]
+    )
 
     def score(profiles: Profiles) -> pl.Expr:
         decades = (beats.value / c("usual")).log10()
@@ -35,18 +39,18 @@ def _by_timer(kind: str, timing: Timing, verb: str) -> Detector:
         strength = pl.min_horizontal(timing.odds, 4 * decades, 2.2 + 1.5 * decades)
         return pl.when(_IS_A_SIGN & ~too_short).then(strength)
 
-    describe = _describer(timing, verb)
+    describe = _describer(timing, where)
     return Detector(kind, "beacon", Role.CHANGE, PAIRS, score, describe, _NEXT_STEP, beats, _C2)
 
 
-def _describer(timing: Timing, verb: str) -> Callable[[Row], tuple[str, str | None]]:
+def _describer(timing: Timing, where: str) -> Callable[[Row], tuple[str, str | None]]:
     def describe(row: Row) -> tuple[str, str | None]:
         period = wording.duration(timing.period_of(row))
         text = (
-            f"{verb} about every {period} for {wording.span(row)}, like a beacon, "
-            f"over {wording.service(row)} {_with(row)}"
+            f"{'was called' if row['direction'] == 'inbound' else 'beaconed'}{where} "
+            f"about every {period} over {wording.service(row)} {_with(row)}"
         )
-        return text, None
+        return text, f"{timing.beats_of(row):,} regular intervals in {wording.span(row)}"
 
     return describe
 
@@ -55,9 +59,9 @@ def _with(row: Row) -> str:
     return f"{'from' if row['direction'] == 'inbound' else 'to'} {wording.peer(row)}"
 
 
-FLOW_BEACON = _by_timer("beacon", FLOWS, "had a connection")
-CALL_BEACON = _by_timer("beacon_in_groups", CALLS, "had connections")
-INNER_BEACON = _by_timer("beacon_in_connection", BURSTS, "had traffic inside one connection")
+FLOW_BEACON = _by_timer("beacon", FLOWS)
+CALL_BEACON = _by_timer("beacon_in_groups", CALLS)
+INNER_BEACON = _by_timer("beacon_in_connection", BURSTS, " inside one connection")
 
 _CALLS = Measure(
     c("flows"),

@@ -15,8 +15,7 @@ from oddflow.traffic.protocols import TCP
 
 c = pl.col
 _CONVERSED = c("conversations") > 0
-_TRIED = (c("openings") > 0) & (_CONVERSED | (c("flows") >= 3))
-
+_TRIED = _CONVERSED | (c("flows") >= 3)
 
 # A stranger has taken over a service from its only user, who has been silent since.
 _IS_RENUMBERED = (c("owner_heard_ns") <= c("first_ns")).fill_null(False)
@@ -40,7 +39,12 @@ def _first_use(profiles: Profiles) -> pl.Expr:
     is_tcp = c("proto") == TCP
     weight = pl.when(is_tcp & _CONVERSED).then(1).when(is_tcp | _CONVERSED).then(0.4)
     is_new = ~profiles.knows("client", "server", "service") & ~_IS_RENUMBERED
-    return pl.when(INTERNAL & is_new & (c("openings") > 0)).then(strength * weight)
+    return pl.when(INTERNAL & is_new & _is_oriented(profiles)).then(strength * weight)
+
+
+def _is_oriented(profiles: Profiles) -> pl.Expr:
+    """A flow that was met in mid-stream may be a known one, with its ends swapped."""
+    return (c("openings") > 0) | ~profiles.knows(client="server", server="client")
 
 
 def _knows_server(profiles: Profiles) -> pl.Expr:
@@ -74,9 +78,11 @@ def _new_peer(profiles: Profiles) -> pl.Expr:
     """A new domain on a known CDN is new. With no name, a neighbour of a known server is not."""
     is_nameless = c("domain").is_null() | c("lookup")
     is_known = profiles.knows("peer") | (is_nameless & profiles.knows("network", "service"))
-    peers = profiles.count("peer", by=("host", "direction"))
+    peers = profiles.strangers()
     peers = pl.when(profiles.knows("host")).then(peers).otherwise(profiles.usual_peers)
-    return pl.when(~INTERNAL & _TRIED & ~is_known).then(3.5 - (1 + peers).log10())
+    return pl.when(~INTERNAL & _TRIED & ~is_known & _is_oriented(profiles)).then(
+        3.5 - (1 + peers).log10()
+    )
 
 
 NEW_PEER = Detector(
@@ -95,8 +101,10 @@ NEW_PEER = Detector(
 
 def _new_service(profiles: Profiles) -> pl.Expr:
     services = profiles.count("service", by=("direction",))
+    with_peer = profiles.count("service", by=("host", "peer"))  # some take a new port each time
     is_new = ~profiles.knows("direction", "service") & ~(INTERNAL & _knows_server(profiles))
-    return pl.when(_TRIED & is_new).then(4.5 - 1.2 * (2 + services).log10())
+    strength = (4.5 - 1.2 * (2 + services).log10()) / (1 + with_peer)
+    return pl.when(_TRIED & is_new & (c("openings") > 0)).then(strength)
 
 
 NEW_SERVICE = Detector(

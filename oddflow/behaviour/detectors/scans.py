@@ -81,7 +81,7 @@ SWEEP = Detector(
     role=Role.BLATANT,
     window=Window(
         "sweeps",
-        ["client", "service"],
+        ["client", "proto", "dest_port"],
         HOUR,
         _hosts_tried,
         lambda _: {"failed": ~c("answered"), "at_home": c("answered") & (INTERNAL | INBOUND)},

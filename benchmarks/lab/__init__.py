@@ -1,0 +1,1 @@
+"""An office of real clients and servers in network namespaces, with attacks and harmless changes."""
