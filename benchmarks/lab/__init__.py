@@ -1,1 +1,1 @@
-"""An office of real clients and servers in network namespaces, with attacks and harmless changes."""
+"""An office of real clients and servers in network namespaces, with attacks and other changes."""

@@ -15,7 +15,7 @@ from oddflow.incidents.signatures import SIGNATURES
 
 SEVERE, SERIOUS = 12.0, 7.0  # the ranks at which severities 1 and 2 begin
 NOTABLE = 3.0  # a weaker lead is left out of the story
-# Each other kind of lead adds this share of its score above that, and all of them this much at most.
+# Each other kind of lead adds this share of its score above that, and all together this at most.
 OTHER_SHARE, MAX_BONUS = 0.4, 2.0
 MAX_LEADS_TOLD, MAX_REASONS, MAX_HOSTS, MAX_LISTED, MAX_STEPS = 12, 12, 100, 1024, 240
 
