@@ -5,7 +5,9 @@ namespace: oddflow
 resources: [base]
 components:
   - daemonset # capture on every node
-  - gpu # needs NVIDIA's device plugin, and KEDA
+  # - cilium # needs Cilium; admits the nodes to Redis in place of everyone
+  # - gpu # needs NVIDIA's device plugin
+  # - keda # needs KEDA
   # - monitoring # needs the Prometheus operator
 images:
   - name: oddflow

@@ -1,9 +1,11 @@
-# One, because it keeps the alerts and learns. Models reach the workers through Redis.
+# One, because its state folder has the alerts and what was learned. A StatefulSet never runs a pod
+# beside its successor, and always gives it the same volume.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: gateway
 spec:
+  replicas: 1
   serviceName: gateway
   selector:
     matchLabels: {app.kubernetes.io/name: oddflow, app.kubernetes.io/component: gateway}
@@ -22,6 +24,7 @@ spec:
       containers:
         - name: gateway
           image: oddflow:cpu
+          imagePullPolicy: Always
           args: [gateway]
           envFrom:
             - configMapRef: {name: settings}
@@ -76,6 +79,10 @@ kind: Service
 metadata:
   name: gateway
 spec:
-  selector: {app.kubernetes.io/name: oddflow, app.kubernetes.io/component: gateway}
+  # Another replica would have a folder of its own, with no history, and would only stand by.
+  selector:
+    app.kubernetes.io/name: oddflow
+    app.kubernetes.io/component: gateway
+    statefulset.kubernetes.io/pod-name: gateway-0
   ports:
     - {name: http, port: 8000, targetPort: http}

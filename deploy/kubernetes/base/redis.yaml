@@ -20,6 +20,7 @@ spec:
       containers:
         - name: redis
           image: redis:7.4
+          imagePullPolicy: Always
           # It holds packets, so it saves nothing to disk. The roles send again what it loses.
           command: [redis-server, /secrets/redis.conf]
           args: [--save, "", --maxmemory, 2gb, --maxmemory-policy, noeviction]

@@ -18,6 +18,7 @@ spec:
       containers:
         - name: worker
           image: oddflow:cpu
+          imagePullPolicy: Always
           args: [worker]
           envFrom:
             - configMapRef: {name: settings}

@@ -15,11 +15,13 @@ spec:
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       nodeSelector: {kubernetes.io/os: linux}
+      tolerations: [{operator: Exists}] # a tainted node has traffic too
       securityContext:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: capture
           image: oddflow:cpu
+          imagePullPolicy: Always
           command: [oddflow-tap]
           args: [capture, --interface=eth0] # the nodes' interface
           envFrom:
@@ -60,7 +62,9 @@ spec:
         - name: tmp
           emptyDir: {sizeLimit: 256Mi}
 ---
-# Policies know a pod on the host's network only by its node's address. Narrow these to your nodes.
+# A policy knows a pod on the host's network only by its node's address, and on Cilium not even by
+# that. So this leaves Redis to its password. Narrow it with the component cilium or, on another
+# network plugin, with `from: [{ipBlock: {cidr: YOUR-NODES}}]`.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -70,8 +74,4 @@ spec:
     matchLabels: {app.kubernetes.io/component: bus}
   policyTypes: [Ingress]
   ingress:
-    - from:
-        - ipBlock: {cidr: 10.0.0.0/8}
-        - ipBlock: {cidr: 172.16.0.0/12}
-        - ipBlock: {cidr: 192.168.0.0/16}
-      ports: [{port: 6379}]
+    - ports: [{port: 6379}]

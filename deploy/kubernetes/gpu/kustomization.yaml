@@ -1,5 +1,4 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
-resources: [scaling.yaml]
 patches:
   - path: worker.yaml

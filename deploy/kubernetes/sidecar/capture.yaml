@@ -12,6 +12,7 @@ spec:
         - name: oddflow
           restartPolicy: Always # starts before the application, and stops after it
           image: oddflow:cpu
+          imagePullPolicy: Always
           command: [oddflow-tap]
           args: [capture, --interface=eth0, --metrics-port=9810]
           env:
