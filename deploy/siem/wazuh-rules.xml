@@ -1,4 +1,4 @@
-<!-- /var/ossec/etc/rules/oddflow.xml on the manager. Wazuh's own rule 86601 takes any EVE alert. -->
+<!-- /var/ossec/etc/rules/oddflow.xml on a Wazuh 4 manager. Its own rule 86601 takes any EVE alert. -->
 <group name="ids,oddflow,">
   <rule id="119000" level="5">
     <if_sid>86601</if_sid>

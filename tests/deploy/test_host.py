@@ -9,9 +9,10 @@ from xml.etree import ElementTree
 
 import yaml
 
+from oddflow.incidents.signatures import DIGEST, SIGNATURES
 from oddflow.service.monitor.outputs.eve_file import EveFile
 from tests.deploy.files import DEPLOY, gib_for, output_of, parse
-from tests.deploy.wazuh import level_of
+from tests.deploy.wazuh import findings_of, level_of
 from tests.service.processes import ODDFLOW, environment
 
 UNIT = (DEPLOY / "systemd" / "oddflow.service").read_text()
@@ -68,11 +69,13 @@ def test_wazuh_ranks_alerts_by_severity(tmp_path):
     output_of(*ODDFLOW, "test-alert", "--state", tmp_path, env=environment())
     event = json.loads((tmp_path / "eve.json").read_text())
 
-    def changed(**fields):
-        return level_of(event | {"alert": event["alert"] | fields})
+    def ranks(**fields):
+        changed = event | {"alert": event["alert"] | fields}
+        return level_of(changed), [level for level, _ in findings_of(changed)]
 
-    assert level_of(event) == 3
-    for number in range(1_900_001, 1_900_007):
-        assert [changed(signature_id=number, severity=each) for each in (1, 2, 3)] == [12, 8, 5]
-    assert changed(signature_id=2_019_236, severity=1) is None
-    assert changed(signature="a local Suricata rule") is None
+    assert ranks() == (3, ["informational"])
+    for signature in (*SIGNATURES.values(), DIGEST):
+        ranked = [ranks(signature_id=signature.id, severity=each) for each in (1, 2, 3)]
+        assert ranked == [(12, ["high"]), (8, ["medium"]), (5, ["low"])]
+    assert ranks(signature="a local Suricata rule", category="not ODDFLOW itself") == (None, [])
+    assert ranks(signature_id=2_019_236, severity=1)[0] is None

@@ -12,7 +12,7 @@ import pytest
 from tests.conftest import ROOT
 from tests.deploy.files import alert_rules, compose_services, output_of, panels
 from tests.deploy.stack import Stack, as_user
-from tests.deploy.wazuh import level_of
+from tests.deploy.wazuh import findings_of, level_of
 from tests.service.processes import ODDFLOW, environment
 
 SAMPLES = ROOT / "samples"
@@ -75,6 +75,8 @@ def test_the_stack_scores_and_every_panel_has_data(
         assert {True, False} <= {flow["anomalous"] for flow in scored["flows"]}
         alert = json.loads((open_folder / "state" / "eve.json").read_text().splitlines()[0])
         assert level_of(alert) == {1: 12, 2: 8, 3: 5}[alert["alert"]["severity"]]
+        [(_, title)] = findings_of(alert)
+        assert title == f"{alert['alert']['signature']}: {alert['src_ip']}"
         up = {series["metric"]["role"]: series["value"][1] for series in ask("up")}
         assert up == {"gateway": "1", "worker": "1", "capture": "1"}
         check_rules()
