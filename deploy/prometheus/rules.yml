@@ -117,7 +117,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No gateway keeps the alerts
-          description: Findings wait in Redis, and no alert is sent.
+          description: Scores wait in Redis, and no alert is sent. If the gateway has a new state folder, its log says what to do.
 
       - alert: OddflowBusDown
         expr: oddflow_bus_up == 0
@@ -136,8 +136,38 @@ groups:
           summary: "{{ $labels.instance }} does not answer"
           description: It has stopped, or it refuses the token.
 
+      # In this rule and the next three, the second line is for a series that starts above 0.
+      - alert: OddflowBug
+        expr: >-
+          increase(oddflow_internal_errors_total[30m]) > 0
+          or (oddflow_internal_errors_total > 0 unless oddflow_internal_errors_total offset 30m)
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} met a bug in oddflow"
+          description: Its log has the traceback. Please report it.
+
+      - alert: OddflowBatchesSetAside
+        expr: >-
+          increase(oddflow_batches_set_aside_total[30m]) > 0
+          or (oddflow_batches_set_aside_total > 0 unless oddflow_batches_set_aside_total offset 30m)
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} gave up on a batch: {{ $labels.reason }}"
+          description: Its flows raised no alert. The log says why.
+
+      - alert: OddflowWritesFailing
+        expr: >-
+          increase(oddflow_write_errors_total[15m]) > 0
+          or (oddflow_write_errors_total > 0 unless oddflow_write_errors_total offset 15m)
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot write {{ $labels.what }}"
+          description: The disk is probably full. What is not saved is lost at a restart.
+
       - alert: OddflowAlertsLost
-        expr: increase(oddflow_alerts_lost_total[30m]) > 0
+        expr: >-
+          increase(oddflow_alerts_lost_total[30m]) > 0
+          or (oddflow_alerts_lost_total > 0 unless oddflow_alerts_lost_total offset 30m)
         labels: {severity: critical}
         annotations:
           summary: "Alerts for {{ $labels.output }} were lost: {{ $labels.reason }}"
@@ -150,10 +180,3 @@ groups:
         annotations:
           summary: "{{ $value }} alerts wait for {{ $labels.output }}"
           description: The receiver is away or, for eve, the disk is full.
-
-      - alert: OddflowWritesFailing
-        expr: increase(oddflow_write_errors_total[15m]) > 0
-        labels: {severity: critical}
-        annotations:
-          summary: "{{ $labels.instance }} cannot write {{ $labels.what }}"
-          description: The disk is probably full. What is not saved is lost at a restart.

@@ -31,6 +31,8 @@ HEALTHY = {
     'oddflow_alerts_lost_total{output="syslog",reason="refused"}': "3x60",
     'oddflow_alerts_waiting{output="eve"}': "0x60",
     'oddflow_write_errors_total{what="alerts"}': "0x60",
+    "oddflow_internal_errors_total": "2x60",
+    'oddflow_batches_set_aside_total{reason="failing"}': "0x60",
 }
 GOES_OFF, COMES_ON, ONE_MORE = "1x20 0x39", "0x20 1x39", "0x55 1x4"
 BLINKS_OFF, BLINKS_ON = "1x58 0 0", "0x58 1 1"
@@ -53,7 +55,11 @@ CASES = {
     "OddflowAlertsLost": ("oddflow_alerts_lost", ONE_MORE, COMES_ON),
     "OddflowAlertsStuck": ("oddflow_alerts_waiting", COMES_ON, BLINKS_ON),
     "OddflowWritesFailing": ("oddflow_write_errors", ONE_MORE, COMES_ON),
+    "OddflowBug": ("oddflow_internal_errors", ONE_MORE, COMES_ON),
+    "OddflowBatchesSetAside": ("oddflow_batches_set_aside", ONE_MORE, COMES_ON),
 }
+# A new process can count these before its first scrape.
+FROM_THE_START = ("AlertsLost", "Bug", "BatchesSetAside", "WritesFailing")
 
 
 def case(name, changes, firing=None):
@@ -83,6 +89,8 @@ def test_each_rule_fires_alone_and_is_otherwise_quiet(program, tmp_path):
     ]
     for rule, (part, firing, quiet) in CASES.items():
         cases += [case(rule, {part: firing}, rule), case(f"not {rule}", {part: quiet})]
+    for rule in (f"Oddflow{name}" for name in FROM_THE_START):
+        cases.append(case(f"{rule} at once", {CASES[rule][0]: "_x55 1x4"}, rule))
     assert {*CASES, "OddflowTapSilent"} == {rule["alert"] for rule in alert_rules()}
 
     suite = tmp_path / "suite.yml"
