@@ -9,8 +9,10 @@ DEVICE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 install: $(INSTALLED)
 
 # Without a GPU, prefer PyTorch's CPU build: the default one brings gigabytes of CUDA.
+# pip is upgraded first, because Debian 12's rejects a package on that build's index.
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --upgrade pip
 ifeq ($(DEVICE),cpu)
 	$(BIN)/pip install -q --retries 0 --timeout 10 $(TORCH) \
 		--index-url https://download.pytorch.org/whl/cpu || $(BIN)/pip install -q $(TORCH)
