@@ -177,8 +177,8 @@ def pcapng(frames, link_type=ETHERNET, *, order="<"):
 
 
 def read(*chunks, **options):
-    """The heads in the bytes of a capture, and the summary."""
-    stream = FlowStream(TrafficOptions(**options))
+    """The heads in the bytes of a capture, and the summary. A packet given twice counts twice."""
+    stream = FlowStream(TrafficOptions(**{"deduplicate": False} | options))
     batches = [heads for chunk in chunks for heads in stream.feed(chunk)]
     return Heads.concat([*batches, *stream.finish()]), stream.summary()
 

@@ -17,6 +17,7 @@ class TrafficOptions:
     provisional_seconds: float | None = None
     windows: bool = True  # later looks at long flows
     records: bool = False  # flow records, which wait until they are taken
+    deduplicate: bool = True  # leave out the second copies that a mirror makes
     max_flows: int = 1 << 20  # open at once; a full table evicts
     pool_bytes: int = 128 * MIB  # for heads that wait; a full pool emits the oldest early
     max_record_bytes: int = 16 * MIB  # the largest offload frames are 512 KiB

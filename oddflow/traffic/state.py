@@ -91,6 +91,7 @@ PIECE = np.dtype(
 _NUMBERS = (
     *("snap", "with_windows", "with_records", "max_flows", "max_cells"),  # settings
     *("packets", "used", "opened", "emitted", "early", "evicted", "windows", "lost_windows"),
+    *("connections", "one_way"),  # seen from their handshake to their first data; and by one side
     *("open", "slots_made", "free_slot", "crowded", "cells_used", "cells_made", "free_cell"),
     *("out_flows", "out_bytes", "out_records", "out_events", "id_base", "sweep_at", "flushing"),
     "stamp",  # the time of what is emitted now: a timer's, or else the clock's

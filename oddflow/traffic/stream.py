@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from oddflow.traffic.clock import NO_TIME
+from oddflow.traffic.coverage import CUTS, count_cuts, cut_warning, one_way_warning
 from oddflow.traffic.decode import DECODED, decode
+from oddflow.traffic.duplicates import Deduplicator
 from oddflow.traffic.framing import BATCH_FRAMES, CaptureParser
 from oddflow.traffic.heads import Heads, copied
 from oddflow.traffic.jit import Bytes, Records
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 MAX_NOTES = 100
+MIN_SNAP_BYTES = 512  # what the default model reads of a packet
 
 # Sees each batch of DECODED packets before the flow table does, and may set their `skip`.
 Sieve = Callable[[Bytes, Records], None]
@@ -61,6 +64,8 @@ class FlowStream:
         self._table = FlowTable(options)
         self._packets = np.empty(BATCH_FRAMES + LOOKAHEAD, DECODED)
         self._times = TimeFilter()
+        self._deduplicator = Deduplicator() if options.deduplicate else None
+        self.cuts = np.zeros(1, CUTS)  # a tap clears this now and then
         self._notes: list[str] = []
         self.first_ns: int | None = None  # the first packet's time
 
@@ -98,7 +103,7 @@ class FlowStream:
 
     @property
     def memory_bytes(self) -> int:
-        return self._table.memory_bytes
+        return sum(part.memory_bytes for part in (self._table, self._deduplicator) if part)
 
     @property
     def records_waiting(self) -> int:
@@ -129,11 +134,16 @@ class FlowStream:
     def summary(self) -> Summary:
         state = self._table.state
         counts = state["skipped"].tolist()
+        warnings = (
+            self._times.warning(),
+            cut_warning(self.cuts, MIN_SNAP_BYTES),
+            one_way_warning(int(state["connections"]), int(state["one_way"])),
+        )
         return Summary(
             packets=int(state["packets"]) + self._times.waiting,
             flows=int(state["emitted"]),
             skipped={name: counts[code] for code, name in REASONS.items() if counts[code]},
-            notes=(*self._notes, *self._times.notes()),
+            notes=(*self._notes, *filter(None, warnings)),
             packets_in_flows=int(state["used"]),
             early_heads=int(state["early"]),
             evicted_flows=int(state["evicted"]),
@@ -154,6 +164,9 @@ class FlowStream:
     def _add(self, data: Bytes, frames: Records) -> Iterator[Heads]:
         packets = self._packets[: len(frames)]
         decode(data, frames, self._tzsp_ports, packets)
+        count_cuts(packets, self.cuts)
         if self._sieve:
             self._sieve(data, packets)
+        if self._deduplicator:
+            self._deduplicator.mark(data, packets)
         yield from self._table.add(data, packets)

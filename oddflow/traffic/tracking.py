@@ -16,7 +16,7 @@ from oddflow.traffic import (
     windows,
 )
 from oddflow.traffic.clock import NO_TIME, tick
-from oddflow.traffic.conversation import is_established, is_over, protocol
+from oddflow.traffic.conversation import BOTH_SIDES, is_established, is_over, protocol
 from oddflow.traffic.heads import HEAD_PACKETS
 from oddflow.traffic.jit import Bytes, Record, Records, fold, inline, kernel, prefetch
 from oddflow.traffic.protocols import UDP
@@ -100,6 +100,9 @@ def _add(memory: Memory, slot: int, new: bool, packet: Record, data: Bytes, out:
     shown = emit.wants_payload(flow, packet)
     conversation.follow(flow, packet)
     if shown:
+        if flow.handshake and flow.confirmed and not flow.payloads[0] | flow.payloads[1]:
+            state.connections += 1
+            state.one_way += flow.sides & BOTH_SIDES != BOTH_SIDES
         emit.payload(memory, slot, packet, out)
     if kept and (flow.packets == HEAD_PACKETS or (flow.closed and not flow.window)):
         emit.head(memory, slot, out)

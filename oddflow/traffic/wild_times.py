@@ -140,14 +140,14 @@ class TimeFilter:
         _mend(state, self._held[1].copy(), True)
         return int(state["last_ns"][0])
 
-    def notes(self) -> list[str]:
+    def warning(self) -> str | None:
         state = self._state[0]
         if state["skewed_steps"] >= MIN_SKEWED_STEPS:
-            return [
+            return (
                 f"the clock of interface {state['fast']} is {state['skew_ns'] / 1e9:,.0f} s ahead"
                 f" of that of interface {state['slow']}, so flows that use both may look odd;"
                 " capture both with one clock"
-            ]
+            )
         if wild := state["wild"]:
-            return [f"packets with a wild time, which took that of the packet before: {wild:,}"]
-        return []
+            return f"packets with a wild time, which took that of the packet before: {wild:,}"
+        return None

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from oddflow.service.metrics import Metrics
 from oddflow.service.runtime import log
+from oddflow.traffic.coverage import MAX_ONE_WAY_SHARE, ONE_WAY_WARNING, cut_warning
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.jit import Bytes, Record, Records, inline, kernel, u8
 from oddflow.traffic.protocols import ACK, RST, SYN, TCP
@@ -17,8 +18,7 @@ from oddflow.traffic.protocols import ACK, RST, SYN, TCP
 ONE_DIRECTION, TRUNCATED = WARNINGS = ("one_direction", "truncated")
 # Of the latest connections, the share seen one way that raises the warning, and that ends it.
 MIN_CONNECTIONS, MAX_CONNECTIONS = 20, 200
-RAISING_SHARE, ENDING_SHARE = 0.5, 0.25
-MIN_CUT = 10
+RAISING_SHARE, ENDING_SHARE = MAX_ONE_WAY_SHARE, 0.25
 CUTS_SECONDS = 60.0
 # TWO_WAY and ONE_WAY are TCP connections that were seen from their handshake to their first data.
 # Data proves that the handshake was completed, which no scan or flood does for a silent peer.
@@ -78,23 +78,15 @@ class Health:
             return
         share = sum(self._one_way) / len(self._one_way)
         if share > RAISING_SHARE:
-            self._warn(
-                ONE_DIRECTION, "most connections are seen in one direction only; mirror both"
-            )
+            self._warn(ONE_DIRECTION, ONE_WAY_WARNING)
         elif share < ENDING_SHARE:
             self._end(ONE_DIRECTION)
 
     def see_cuts(self, cuts: Records, needed_bytes: int) -> None:
-        """A snap length cuts every long packet, so one that is long enough clears the tap."""
-        cut, longest = cuts[0].tolist()
-        if longest >= needed_bytes:
+        if warning := cut_warning(cuts, needed_bytes):
+            self._warn(TRUNCATED, warning)
+        elif cuts["longest"][0] >= needed_bytes:
             self._end(TRUNCATED)
-        elif cut >= MIN_CUT:
-            self._warn(
-                TRUNCATED,
-                f"packets are cut to {longest} bytes from the IP header on, and the model reads "
-                f"{needed_bytes}; raise the snap length",
-            )
         if time.monotonic() > self._cuts_end:
             cuts[0], self._cuts_end = (0, 0), time.monotonic() + CUTS_SECONDS
 

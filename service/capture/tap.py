@@ -192,7 +192,7 @@ class Tap(ABC):
             self._dropped.labels(reason).inc(total - self._counted_drops[reason])
             self._counted_drops[reason] = total
         if workers := self._producer and self._producer.workers:
-            self._health.see_cuts(self._sieve.cuts, workers.newest.card.snap_bytes)
+            self._health.see_cuts(self._stream.cuts, workers.newest.card.snap_bytes)
         return summary
 
     def _meet(self) -> None:

@@ -25,6 +25,12 @@ def ip(proto, data, src=CLIENT, dest=SERVER, reply=False, **fields):
     return packets.ip(*(src, dest)[:: -1 if reply else 1], Payload(proto, data), **fields)
 
 
+def dns(name, reply=False, ident=1, kind=1, **fields):
+    labels = b"".join(bytes([len(label)]) + label.encode() for label in name.split("."))
+    header = struct.pack(">HHH6x", ident, 0x8180 if reply else 0x0100, 1)
+    return udp(header + labels + struct.pack(">xHH", kind, 1), reply=reply, **fields)
+
+
 def udp(data=b"hello", sport=40000, dport=53, reply=False, **fields):
     return ip(17, packets.udp(*(sport, dport)[:: -1 if reply else 1], data), reply=reply, **fields)
 

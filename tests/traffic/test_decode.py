@@ -5,6 +5,7 @@ import pytest
 from tests.traffic import shorthand as p
 from tests.traffic.reading import read
 from tests.traffic.wrappings import (
+    CLOSED_TO_TSHARK,
     EVERY_FRAME,
     FRAME,
     INNER,
@@ -49,8 +50,7 @@ def test_tshark_finds_the_same_packet_in_the_fixtures(program, tmp_path):
     command = [program("tshark"), "-nr", path, "-Tfields", "-Eoccurrence=l", "-eudp.dstport"]
     ports = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     missed = {name for name, port in zip(EVERY_FRAME, ports, strict=True) if port != "9999"}
-    # tshark 4.0 does not open these, and takes all 802.11 in CAPWAP for Cisco's.
-    assert missed <= {"pseudowire", "nflog, big-endian", "ipnet", "capwap, 802.11"}
+    assert missed <= CLOSED_TO_TSHARK
 
 
 @pytest.mark.parametrize("port", [1701, 2152, 3544, 4754, 4789, 4790, 6081, 6635, 37008])

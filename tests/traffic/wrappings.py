@@ -92,3 +92,5 @@ TUNNELS = {
     "gre in udp": (None, over_udp(4754, H("0000 0800") + INNER)),
 }
 EVERY_FRAME = {**LINKS, **{name: (101, packet) for name, (_, packet) in TUNNELS.items()}}
+# tshark 4.0 does not open these, and takes all 802.11 in CAPWAP for Cisco's.
+CLOSED_TO_TSHARK = {"pseudowire", "nflog, big-endian", "ipnet", "capwap, 802.11"}

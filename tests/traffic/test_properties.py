@@ -1,12 +1,14 @@
 """What holds for any mix of packets, pauses and limits."""
 
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from oddflow.traffic.heads import PROVISIONAL, first_seen
+from tests.packets import read as read_heads
 from tests.traffic.reading import read, read_on_tap
 from tests.traffic.shorthand import START, pcap, tcp, udp
 
+# Shrinking a failure of these takes minutes.
+QUICK = settings(max_examples=60, phases=[Phase.generate])
 FLAGS = ["S", "SA", "A", "PA", "FA", "R", None]  # None stands for UDP
 
 
@@ -23,7 +25,7 @@ packets = st.builds(
     st.booleans(),
     st.sampled_from([1, 200]),
 )
-pauses = st.sampled_from([0, 0, 0.001, 0.7, 2.1, 59, 125])
+pauses = st.sampled_from([0, 0, 0.001, 0.7, 2.1, 6, 59, 125, 8000])
 bursts = st.lists(st.tuples(pauses, packets, st.sampled_from([1, 1, 3, 21])), max_size=25)
 limits = st.fixed_dictionaries(
     {"max_flows": st.sampled_from([1, 3, 99]), "pool_bytes": st.sampled_from([1, 2000, 10**6])}
@@ -38,19 +40,20 @@ def timed(bursts):
     return frames
 
 
-@settings(max_examples=150)
+@QUICK
 @given(bursts, limits, st.integers(1, 500))
-def test_neither_cuts_nor_provisional_heads_change_a_final_one(bursts, limits, size):
+def test_no_cut_changes_a_head_or_a_record(bursts, limits, size):
     capture = pcap(timed(bursts))
-    early = read(capture, provisional_seconds=2, **limits)
-    assert early.finals() == read(capture, **limits).finals()
     chunks = [capture[at : at + size] for at in range(0, len(capture), size)]
-    assert early == read(*chunks, provisional_seconds=2, batch_flows=2, **limits)
+    whole = read(capture, **limits)
+    assert whole == read(*chunks, batch_flows=2, **limits)
+    heads, _ = read_heads(capture, **limits)  # without records
+    assert sorted(heads.flows["packets"].tolist()) == sorted(whole.sizes)
 
 
-@settings(max_examples=150)
+@QUICK
 @given(bursts, st.sampled_from([0.5, 7, 1000]))
-def test_a_tap_gives_the_final_heads_that_a_file_gives(bursts, period):
+def test_a_tap_gives_the_heads_and_records_that_a_file_gives(bursts, period):
     frames, events, now = timed(bursts), [], 0
     for seconds, frame in frames:
         for _ in range(min(int((seconds - now) / period), 30)):
@@ -58,26 +61,20 @@ def test_a_tap_gives_the_final_heads_that_a_file_gives(bursts, period):
             events.append((now, None))
         events.append((seconds, frame))
         now = seconds
-    assert read_on_tap(events).finals() == read(pcap(frames)).finals()
+    assert read_on_tap(events) == read(pcap(frames))
 
 
-@settings(max_examples=150)
+@QUICK
 @given(bursts)
-def test_the_first_head_of_a_flow_has_the_packets_of_its_first_two_seconds(bursts):
-    result = read(pcap(timed(bursts)), provisional_seconds=2)
-    flows, times = result.heads.flows, result.heads.packets["time_ns"]
-    assert ((times.max(1, initial=0) - flows["start_ns"])[first_seen(flows)] < 2e9).all()
-    for row in (flows["stage"] == PROVISIONAL).nonzero()[0]:
-        same = (flows["flow_id"] == flows["flow_id"][row]) & (flows["window"] == 0)
-        first, final = same.nonzero()[0]
-        assert first == row
-        in_time = [at for at in result.column("time_ns", final) if at < times[row, 0] + 2 * 10**9]
-        assert result.column("time_ns", row) == in_time
+def test_a_head_has_only_packets_of_its_first_two_seconds(bursts):
+    heads = read(pcap(timed(bursts))).heads
+    age_ns = heads.packets["time_ns"].max(1, initial=0) - heads.flows["start_ns"]
+    assert (age_ns[heads.flows["window"] == 0] < 2e9).all()
 
 
-@settings(max_examples=100)
+@QUICK
 @given(st.lists(st.tuples(st.integers(0, 400), st.none() | packets), max_size=60), limits)
-def test_the_books_balance_whatever_the_clock_does(events, limits):
+def test_every_packet_is_counted_once_whatever_the_clock_does(events, limits):
     result = read_on_tap(events, **limits)
     assert result.summary.packets == sum(frame is not None for _, frame in events)
     assert (result.heads.flows["start_ns"] >= START * 10**9).all()

@@ -1,9 +1,9 @@
-"""Provisional heads, time that passes without packets, and later windows."""
+"""When a head comes out, time that passes without packets, and later windows."""
 
 import numpy as np
 import pytest
 
-from oddflow.traffic.heads import FINAL, PROVISIONAL, REVISED, Heads
+from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.stream import FlowStream
 from tests.traffic import shorthand as p
@@ -13,7 +13,7 @@ from tests.traffic.shorthand import START, connection, pcap, tcp, udp
 
 class Tap:
     def __init__(self, **options):
-        self.stream = FlowStream(TrafficOptions(provisional_seconds=2, **options))
+        self.stream = FlowStream(TrafficOptions(deduplicate=False, **options))
         list(self.stream.feed(pcap([])))
 
     def send(self, *timed):
@@ -24,37 +24,45 @@ class Tap:
 
     @staticmethod
     def _seen(batches):
-        return Heads.concat(list(batches)).flows[["stage", "packets"]].tolist()
+        return Heads.concat(list(batches)).flows["packets"].tolist()
 
 
-def test_a_lone_packet_is_provisional_after_two_seconds_and_final_when_idle():
+def test_a_lone_packet_comes_out_after_two_seconds_and_never_again():
     tap = Tap()
     assert tap.wait(5000) == tap.send((0, udp())) == tap.wait(1.99) == []
-    assert tap.wait(2) == [(PROVISIONAL, 1)]
-    assert tap.wait(3) == tap.wait(120) == []
-    summary = tap.stream.summary()
-    assert (summary.opened_flows, summary.flows, summary.provisional_heads) == (1, 0, 1)
-    assert tap.wait(120.1) == [(REVISED, 1)]
-    assert tap.stream.last_ns == START * 10**9
+    assert tap.wait(2) == [1]
+    assert tap.send((3, udp())) == tap.wait(120) == tap.wait(1000) == []
+    assert tap.stream.summary().flows == 1
+    assert tap.stream.last_ns == (START + 3) * 10**9
 
 
-def test_packets_that_trickle_do_not_put_off_the_provisional_head():
-    result = read(pcap([(0.9 * at, udp()) for at in range(8)]), provisional_seconds=2)
-    assert result.heads.flows[["stage", "packets"]].tolist() == [(PROVISIONAL, 3), (REVISED, 8)]
-    assert [record.get("provisional") for record in result.records] == [True, None]
+def test_packets_that_trickle_do_not_put_off_the_head():
+    assert read(pcap([(0.9 * at, udp()) for at in range(8)])).sizes == [3]
+
+
+def test_a_head_has_two_seconds_of_packets_though_the_clock_stands():
+    packets = [(50, udp(sport=1)), *[(0.9 * at, udp()) for at in range(8)]]
+    assert sorted(read(pcap(packets)).sizes) == [1, 3]
 
 
 def test_a_head_that_is_done_in_time_comes_once():
     tap = Tap()
-    assert tap.send(*connection()) == [(FINAL, 6)]
+    assert tap.send(*connection()) == [6]
     assert tap.wait(100) == tap.wait(200) == []
+
+
+def test_a_flow_that_outlives_a_flush_has_no_second_head():
+    tap = Tap()
+    tap.send((0, udp()))
+    assert sum(map(len, tap.stream.flush())) == 1
+    assert tap.send((1, udp())) == tap.wait(10) == []
 
 
 def test_packets_may_be_a_little_older_than_the_time_given():
     tap = Tap()
     tap.send((0, udp()))
     assert tap.wait(1) == tap.send((0.5, udp()), (0.6, udp(sport=1))) == []
-    assert tap.wait(3) == [(PROVISIONAL, 2), (PROVISIONAL, 1)]
+    assert tap.wait(3) == [2, 1]
 
 
 @pytest.mark.parametrize("step", [-1e6, -3600, -60, -5, 5, 60, 3600, 1e6])
@@ -79,15 +87,7 @@ def test_a_lone_fragment_falls_due_on_a_silent_link():
     tap.wait(61)
     assert tap.stream.summary().skipped == {"lone_fragment": 1}
     tap.send((59.9, first))
-    assert tap.wait(64) == [(PROVISIONAL, 1)]
-
-
-def test_a_flood_leaves_an_established_flow_both_its_heads():
-    flood = [(at / 500, tcp("S", sport=at, src="10.9.9.9")) for at in range(1, 3001)]
-    whole = connection([b"a", b"b"])
-    packets = [(0, packet) for packet in whole[:3]] + flood + whole[3:]
-    flows = read(pcap(packets), provisional_seconds=2, max_flows=1500).heads.flows
-    assert flows[flows["src_port"] == 40000]["stage"].tolist() == [PROVISIONAL, REVISED]
+    assert tap.wait(64) == [1]
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_window_numbers_start_again_when_they_run_out():
     one = np.frombuffer(pcap([udp()])[24:], np.uint8)
     records = np.tile(one, (8 * 65_545, 1))
     records[:, :4] = (START + 60 * np.arange(len(records), dtype="<u4"))[:, None].view(np.uint8)
-    stream = FlowStream(TrafficOptions())
+    stream = FlowStream(TrafficOptions(deduplicate=False))
     numbers = Heads.concat(list(stream.feed(pcap([]) + records.tobytes()))).flows["window"]
     assert numbers[65_534:65_538].tolist() == [65_534, 65_535, 7, 8]
 

@@ -1,15 +1,9 @@
-"""What a tap leaves out, and what it must not."""
+"""Which packets are a mirror's copies, and which only look like them."""
 
 import gzip
 
 import pytest
 
-from oddflow.service.bus import Group
-from oddflow.service.bus.connections import Connection, OwnConnections
-from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.capture.sieve import TapSieve
-from oddflow.traffic.options import TrafficOptions
-from oddflow.traffic.stream import FlowStream
 from tests.conftest import ROOT
 from tests.packets import (
     CLIENT,
@@ -24,19 +18,16 @@ from tests.packets import (
     tcp,
     udp,
 )
-from tests.service.processes import wait_until
+from tests.packets import read as read_heads
+from tests.traffic.reading import read
 
 BOTH_VERSIONS = pytest.mark.parametrize("ends", [(CLIENT, SERVER), (CLIENT6, SERVER6)])
 
 
-def skipped(frames, own=()):
+def skipped(frames):
     """Frames with no time come 20 µs apart."""
-    sieve = TapSieve()
-    sieve.leave_out(own)
-    stream = FlowStream(TrafficOptions(), sieve)
     timed = [f if isinstance(f, tuple) else (at * 20e-6, f) for at, f in enumerate(frames)]
-    list(stream.feed(pcap(timed)))
-    return stream.summary().skipped
+    return read_heads(pcap(timed), deduplicate=True)[1].skipped
 
 
 def with_duplicate_acks(client, server):
@@ -125,40 +116,17 @@ def test_fragments_are_told_apart(ends):
     assert skipped(copy for piece in pieces for copy in (piece, piece)) == {"duplicate": 4}
 
 
-def test_recorded_traffic_has_no_copies():
-    stream = FlowStream(TrafficOptions(), TapSieve())
-    list(stream.feed(gzip.decompress((ROOT / "samples" / "normal.pcap.gz").read_bytes())))
-    assert stream.summary().packets > 1000 and "duplicate" not in stream.summary().skipped
-
-
-@pytest.mark.parametrize(
-    ("us", "redis", "other"),
-    [(CLIENT, SERVER, "10.0.0.7"), (SERVER, CLIENT, "10.0.0.1"), (CLIENT6, SERVER6, "2001:db8::7")],
-)
-def test_only_our_own_connections_are_left_out(us, redis, other):
-    own = [Connection(us, redis, 6379)]
-
-    def left_out(client, server, port):
-        return skipped(map(ethernet, connection(40000, port, client=client, server=server)), own)
-
-    assert left_out(us, redis, 6379) == {"own_traffic": 6}
-    assert left_out(other, redis, 6379) == {}
-    assert left_out(us, other, 6379) == {}
-    assert left_out(us, redis, 22) == {}
-    assert left_out(redis, us, 6379) == {}
-
-
-def test_roles_announce_their_connections_and_a_tap_remembers_them():
-    bus, endpoints = MemoryBus(lease=0.3), [("localhost", 514)]
-    bus.announce("junk", b'[["nonsense", "10.0.0.1", 70000]]', Group.CONNECTIONS)
-    tap = OwnConnections(bus, list)
-    first, second = (Connection("127.0.0.1", "127.0.0.1", port) for port in (514, 6379))
-    with OwnConnections(bus, lambda: endpoints).announcing():
-        wait_until(lambda: first in tap.of_every_role())
-        endpoints = [("127.0.0.1", 6379)]
-        wait_until(lambda: second in tap.of_every_role())
-    wait_until(lambda: not bus.members(Group.CONNECTIONS))
-    assert {first, second} <= tap.of_every_role()
+def test_a_recording_with_every_packet_twice_gives_the_flows_of_the_plain_one():
+    capture = gzip.decompress((ROOT / "samples" / "suspect.pcap.gz").read_bytes())
+    parts, at = [capture[:24]], 24
+    while at < len(capture):
+        end = at + 16 + int.from_bytes(capture[at + 8 : at + 12], "little")
+        parts, at = [*parts, capture[at:end] * 2], end
+    plain, twice = (read(data, deduplicate=True) for data in (capture, b"".join(parts)))
+    assert plain.summary.skipped == {}
+    assert twice.summary.skipped == {"duplicate": plain.summary.packets}
+    assert twice.finals() == plain.finals()
+    assert twice.frame.equals(plain.frame)
 
 
 @pytest.mark.parametrize("ident", [0, 7])
@@ -180,3 +148,8 @@ def test_a_capture_that_is_replayed_in_a_loop_is_no_mirror():
 def test_a_mirrors_copies_may_fall_far_behind():
     first, *queued = queries(101)
     assert skipped([first, first, *queued, *queued])["duplicate"] >= 99  # two may share a place
+
+
+def test_a_capture_that_is_joined_to_itself_is_no_mirror():
+    once = [(at / 100, query) for at, query in enumerate(queries(5))]
+    assert skipped(once * 2) == {}
