@@ -70,13 +70,14 @@ def search(
 
 def sample(
     segments: Sequence[Segment], wanted: Filter, columns: Sequence[str], max_rows: int
-) -> pl.DataFrame:
-    """These columns of the matching flows of the newest files, up to about `max_rows` of them."""
+) -> tuple[pl.DataFrame, bool]:
+    """These columns of the matching flows, newest file first, and whether `max_rows` cut them."""
     names = ["flow_id", "part", *columns]
     if not (segments := _since(segments, wanted)):
-        return rows.SCHEMA.to_frame().select(names)
+        return rows.SCHEMA.to_frame().select(names), False
     sql = f"SELECT {', '.join(names)} FROM matches LIMIT $rows"
-    return rows.latest(_Query(wanted).run(segments, sql, max_rows))
+    found = _Query(wanted).run(segments, sql, max_rows)
+    return rows.latest(found), len(found) == max_rows
 
 
 def _since(segments: Sequence[Segment], wanted: Filter) -> list[Segment]:
