@@ -12,3 +12,4 @@ configMapGenerator:
       - ODDFLOW_REDIS_FILE=/secrets/redis_url
       - ODDFLOW_TOKEN_FILE=/secrets/token
       - ODDFLOW_METRICS_PORT=9810
+      - ODDFLOW_FLOW_LOG_MIB=6144 # of the gateway's volume of 10 GiB
