@@ -86,13 +86,12 @@ class OwnConnections:
         """Those of every role. It asks the bus nothing, so a tap may call it for each block."""
         return {*self._ours.items, *self._bus.connections, *self._announced.items}
 
-    def of_every_role(self) -> set[Connection]:
+    def read_announced(self) -> None:
         with suppress(UnavailableError):
             for status in self._bus.members(Group.CONNECTIONS):
                 with suppress(ValidationError):
                     rows = _ANNOUNCED.validate_json(status)
                     self._announced.add(Connection(str(a), str(b), port) for a, b, port in rows)
-        return self.known()
 
     def _resolve(self) -> None:
         endpoints = {*self._bus.addresses(), *self._endpoints()}

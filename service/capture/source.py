@@ -11,7 +11,7 @@ import numpy as np
 from oddflow.service.bus import Bus
 from oddflow.service.bus.producer import Checkpoint
 from oddflow.service.capture import health, ring
-from oddflow.service.capture.sieve import TapSieve
+from oddflow.service.capture.own_traffic import OwnTrafficFilter
 from oddflow.traffic.decode import FRAME
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.links import LINK, RAW_IP
@@ -86,7 +86,7 @@ def warm_up(options: TrafficOptions) -> None:
     frames = np.zeros(count, FRAME)
     frames["captured"] = frames["length"] = len(packets[0])
     frames["at"], frames["link_type"] = np.arange(count) * len(packets[0]), RAW_IP[0] - LINK
-    stream = FlowStream(options, TapSieve())
+    stream = FlowStream(options, OwnTrafficFilter(set))
     data = np.frombuffer(b"".join(packets), np.uint8)
     for heads in [*stream.feed_frames(data, frames), *stream.advance(1), *stream.finish()]:
         heads.take(np.flatnonzero(health.classify(heads)))

@@ -26,7 +26,7 @@ from platformdirs import user_state_path
 from oddflow.errors import OddflowError
 from oddflow.prefetch import Prefetch
 from oddflow.service.bus import Bus, Group, OverloadError, Queue, UnavailableError
-from oddflow.service.bus.members import Connection, OwnConnections, TapStatus
+from oddflow.service.bus.members import OwnConnections, TapStatus
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.messages import SNAP_BYTES, Origin
 from oddflow.service.bus.producer import (
@@ -44,9 +44,9 @@ from oddflow.service.capture.folder import Folder
 from oddflow.service.capture.health import ATTEMPT, Health, classify
 from oddflow.service.capture.interface import Interface
 from oddflow.service.capture.options import TapOptions
+from oddflow.service.capture.own_traffic import OwnTrafficFilter
 from oddflow.service.capture.pipe import Pipe
 from oddflow.service.capture.position import PositionFile
-from oddflow.service.capture.sieve import TapSieve
 from oddflow.service.capture.source import STEP_SECONDS, Source, warm_up
 from oddflow.service.metrics import Metrics, TrafficMeter
 from oddflow.service.runtime import log, repeating
@@ -112,9 +112,7 @@ class Tap(ABC):
         self._producer: Producer | None = None
         self._meter = TrafficMeter(metrics)
         self._health = Health(metrics, source.name)
-        self._sieve = TapSieve()
-        self._left_out: set[Connection] = set()
-        self._stream = FlowStream(traffic, self._sieve)
+        self._stream = FlowStream(traffic, OwnTrafficFilter(own.known))
         self._recalled = self._stream.summary()  # what an earlier process has counted
         self._packets = 0
         self._last_packet_at: float | None = None
@@ -196,9 +194,7 @@ class Tap(ABC):
         return summary
 
     def _meet(self) -> None:
-        if (connections := self._own.of_every_role()) != self._left_out:
-            self._sieve.leave_out(connections)
-            self._left_out = connections
+        self._own.read_announced()
         with suppress(UnavailableError):  # the producer reports that
             self._source.meet(self._bus)
 

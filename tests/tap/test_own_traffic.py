@@ -2,10 +2,10 @@
 
 import pytest
 
-from oddflow.service.bus import Group
-from oddflow.service.bus.connections import Connection, OwnConnections
+from oddflow.service.bus import Connection, Group
+from oddflow.service.bus.members import OwnConnections
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.capture.sieve import TapSieve
+from oddflow.service.capture.own_traffic import OwnTrafficFilter
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.stream import FlowStream
 from tests.packets import (
@@ -22,9 +22,7 @@ from tests.service.processes import wait_until
 
 def skipped(frames, own=()):
     """Frames with no time come 20 µs apart."""
-    sieve = TapSieve()
-    sieve.leave_out(own)
-    stream = FlowStream(TrafficOptions(), sieve)
+    stream = FlowStream(TrafficOptions(), OwnTrafficFilter(lambda: set(own)))
     timed = [f if isinstance(f, tuple) else (at * 20e-6, f) for at, f in enumerate(frames)]
     list(stream.feed(pcap(timed)))
     return stream.summary().skipped
@@ -51,10 +49,15 @@ def test_roles_announce_their_connections_and_a_tap_remembers_them():
     bus, endpoints = MemoryBus(lease=0.3), [("localhost", 514)]
     bus.announce("junk", b'[["nonsense", "10.0.0.1", 70000]]', Group.CONNECTIONS)
     tap = OwnConnections(bus, list)
+
+    def known():
+        tap.read_announced()
+        return tap.known()
+
     first, second = (Connection("127.0.0.1", "127.0.0.1", port) for port in (514, 6379))
     with OwnConnections(bus, lambda: endpoints).announcing():
-        wait_until(lambda: first in tap.of_every_role())
+        wait_until(lambda: first in known())
         endpoints = [("127.0.0.1", 6379)]
-        wait_until(lambda: second in tap.of_every_role())
+        wait_until(lambda: second in known())
     wait_until(lambda: not bus.members(Group.CONNECTIONS))
-    assert {first, second} <= tap.of_every_role()
+    assert {first, second} <= known()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from ipaddress import ip_address
 
 import numpy as np
 
-from oddflow.service.bus.connections import Connection
+from oddflow.service.bus import Connection
 from oddflow.traffic.jit import Bytes, Record, Records, inline, kernel
 from oddflow.traffic.protocols import TCP, UDP
 from oddflow.traffic.reasons import OWN_TRAFFIC
@@ -33,29 +33,33 @@ def _is_own(packet: Record, own: Records, ports: Bytes) -> bool:
 
 
 @kernel
-def sift(packets: Records, own: Records, ports: Bytes) -> None:
+def _skip_own(packets: Records, own: Records, ports: Bytes) -> None:
     for number in range(len(packets)):
         packet = packets[number]
         if not packet.skip and _is_own(packet, own, ports):
             packet.skip = OWN_TRAFFIC
 
 
-class TapSieve:
-    def __init__(self) -> None:
-        self.leave_out([])
+class OwnTrafficFilter:
+    """It asks for the connections at each block, since a new one starts with its password."""
+
+    def __init__(self, connections: Callable[[], set[Connection]]) -> None:
+        self._connections = connections
+        self._use(set())
 
     def __call__(self, data: Bytes, packets: Records) -> None:
-        sift(packets, *self._own)
+        if (connections := self._connections()) != self._used:
+            self._use(connections)
+        _skip_own(packets, self._own, self._ports)
 
-    def leave_out(self, connections: Iterable[Connection]) -> None:
-        """Any thread may call this."""
+    def _use(self, connections: set[Connection]) -> None:
         rows = [
             (_words(client), _words(server), ip_address(server).version, port)
             for client, server, port in connections
         ]
-        own, ports = np.array(rows, OWN), np.zeros(1 << 16, np.uint8)
-        ports[own["port"]] = 1
-        self._own = own, ports
+        self._used, self._own = connections, np.array(rows, OWN)
+        self._ports = np.zeros(1 << 16, np.uint8)
+        self._ports[self._own["port"]] = 1
 
 
 def _words(address: str) -> list[int]:

@@ -1,2 +1,0 @@
-from oddflow.service.bus.members import Connection as Connection  # old
-from oddflow.service.bus.members import OwnConnections as OwnConnections
