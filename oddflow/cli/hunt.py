@@ -19,7 +19,7 @@ from oddflow.cli.options import (
 )
 from oddflow.cli.tables import show_summary
 from oddflow.cli.terminal import Counter, note, printable, write
-from oddflow.service.monitor.alerts.options import AlertOptions
+from oddflow.service.monitor.options import AlertOptions
 
 if TYPE_CHECKING:
     from oddflow.incidents.incident import Incident
@@ -54,8 +54,8 @@ def hunt(
     """Find the incidents in captures or logs, the most serious first."""
     from oddflow.files import PRIVATE, replace_file
     from oddflow.hunting import HuntOptions, hunt_files
+    from oddflow.incidents.rules import read_rules
     from oddflow.models.results import Thresholds
-    from oddflow.service.monitor.alerts.rules import read_rules
 
     options = HuntOptions(
         alerting.home_net,

@@ -20,9 +20,9 @@ from oddflow.cli.service_options import (
 )
 from oddflow.errors import OddflowError
 from oddflow.service.capture.options import TapOptions, check_tap
-from oddflow.service.monitor.alerts.options import AlertOptions
 from oddflow.service.monitor.flow_log.options import FlowLogOptions
 from oddflow.service.monitor.learning.options import LearningOptions
+from oddflow.service.monitor.options import AlertOptions
 from oddflow.service.monitor.outputs.options import OutputOptions
 
 if TYPE_CHECKING:

@@ -115,6 +115,11 @@ class Engine:
         """Rows that were added, and are not judged yet."""
         return sum(map(len, [*self._records, *self._scores]))
 
+    @property
+    def unjudged(self) -> tuple[list[pl.DataFrame], list[pl.DataFrame]]:
+        """The very lists of waiting records and scores, to be saved, and extended at a restart."""
+        return self._records, self._scores
+
     def name_of(self, ip: str) -> str | None:
         devices = self._detectors.activity.devices
         return devices.name(devices.at(ip))

@@ -14,18 +14,22 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from ipaddress import ip_interface
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from oddflow import durations
 from oddflow.addresses import KeyRange, Network, address_key, key_range, subnet
+from oddflow.incidents.signatures import SIGNATURES
 from oddflow.settings import SettingsError, setting_key
 from oddflow.subnets import in_networks
 from oddflow.traffic.protocols import ICMPV6, TCP, UDP, WITH_PORTS
 from oddflow.traffic.records import PROTOCOL_NAMES
 
-DETECTOR_NAMES = ("disenmamba", "freeup", "neighbours", "fan_out", "rate", "beacon")
+MAX_FILE_BYTES = 1 << 20
+# Stored rules say `rate` of password guessing too, which had no name of its own.
+_COVERED = {"rate": ("rate", "guessing")}
 MATCHED = ("ip", "src_ip", "dest_ip", "domain", "dest_port", "proto", "detector")
 FIELDS = (*MATCHED, "comment", "expires")
 # fmt: off
@@ -69,6 +73,8 @@ class Rule:
             "comment": str,
             "expires": lambda text: _expiry(text, now),
         }
+        if blank := [name for name in MATCHED if given.get(name) == ""]:  # an unset shell variable
+            raise SettingsError(f"{blank[0]} is empty: leave it out if it may be anything")
         values: dict[str, Any] = {name: readers[name](text) for name, text in given.items() if text}
         if not values.keys() & MATCHED:
             raise SettingsError(f"a rule needs at least one of {', '.join(MATCHED)}")
@@ -133,12 +139,14 @@ class Rule:
 def first_matches(rules: Sequence[Rule], rows: pl.DataFrame) -> pl.Series:
     """For each row, the ID of the first rule that matches it and its `detector`, or null."""
     found = [
-        pl.when(
-            rule.matches(), pl.col("detector") == rule.detector if rule.detector else True
-        ).then(pl.lit(rule.id))
+        pl.when(rule.matches(), _has_detector(rule.detector)).then(pl.lit(rule.id))
         for rule in _candidates(rules, rows)
     ]
     return rows.with_columns(rule=pl.coalesce(*found, pl.lit(None, pl.String)))["rule"]
+
+
+def _has_detector(name: str | None) -> pl.Expr | bool:
+    return name is None or pl.col("detector").is_in(_COVERED.get(name, [name]))
 
 
 def _candidates(rules: Sequence[Rule], rows: pl.DataFrame) -> list[Rule]:
@@ -165,6 +173,19 @@ def _candidates(rules: Sequence[Rule], rows: pl.DataFrame) -> list[Rule]:
         and (not rule.dest_port or reaches(ports, *rule.dest_port))
         and all(reaches(keys, *span) for span in rule.key_ranges)
     ]
+
+
+def read_rules(path: Path) -> list[Rule]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise SettingsError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+        return parse_rules(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except OSError as error:
+        raise SettingsError(f"{path}: {error.strerror}") from None
+    except SettingsError as error:
+        raise SettingsError(f"{path}, {error}") from None
 
 
 def parse_rules(text: str) -> list[Rule]:
@@ -267,8 +288,8 @@ def protocol_number(text: str) -> int:
 
 
 def detector_name(text: str) -> str:
-    if setting_key(text) not in DETECTOR_NAMES:
-        raise SettingsError(f"{text!r} is not one of {', '.join(DETECTOR_NAMES)}")
+    if setting_key(text) not in SIGNATURES:
+        raise SettingsError(f"{text!r} is not one of {', '.join(SIGNATURES)}")
     return setting_key(text)
 
 

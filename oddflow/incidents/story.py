@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any, TypeVar
 
 from oddflow.behaviour.detector import Role
@@ -77,7 +77,8 @@ class Story:
         for each in evidence:
             scores[each.detector] = max(each.score, scores.get(each.detector, 0))
         signature, technique = SIGNATURES[first.detector], detector_of(first).technique
-        examples = zip_longest(*(lead.examples.values() for lead in told[:MAX_EXAMPLES]))
+        turns = zip_longest(*(lead.examples for lead in told[:MAX_EXAMPLES]))
+        flows = {key: flow for lead in reversed(told) for key, flow in lead.examples.items()}
         return Incident(
             id=self.id,
             first_seen=min(each.first_seen for each in evidence),
@@ -111,7 +112,7 @@ class Story:
             alerted=self.sent_rank is not None,
             not_alerted=None if self.sent_rank else self.not_alerted,
             verdict=self.verdict,
-            examples=[each for turn in examples for each in turn if each][:MAX_EXAMPLES],
+            examples=[flows[key] for key in _distinct(chain(*turns), MAX_EXAMPLES)],
             **{name: sum(lead.count(name) for lead in told) for name in COUNTS},
             **context,
         )

@@ -12,7 +12,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from oddflow.models.hosts import watch
 from oddflow.models.results import Thresholds
 from oddflow.service.bus import MONITORED_QUEUES, Bus, OverloadError, Queue, UnavailableError
 from oddflow.service.bus.control import ControlReader
@@ -25,6 +24,7 @@ from oddflow.service.gateway.uploads import Chunk
 from oddflow.service.metrics import Metrics
 from oddflow.service.monitor.loop import Monitor
 from oddflow.service.runtime import repeating, retry
+from oddflow.traffic.names.credentials import mask_credentials
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.records import flow_records
 from oddflow.traffic.stream import FlowStream
@@ -66,7 +66,7 @@ class Gateway:
         flows = FlowStream(self.traffic)
         for heads in [*flows.feed(_ONE_PACKET), *flows.finish()]:
             flow_records(heads.flows)
-        watch.warm_up()
+            mask_credentials(heads)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -122,7 +122,7 @@ def explain_routes(gateway: Gateway) -> APIRouter:
     def explain_example(id: IncidentId, flow_id: FlowId, window: Window = 0) -> Explanation:
         """Explain one of an incident's example flows."""
         monitor.require()
-        if head := monitor.desk.example(id, flow_id, window):
+        if head := monitor.incidents.example(id, flow_id, window):
             return explanations.of(head)
         raise RequestError(404, "this flow's packets are not kept, or no longer")
 

@@ -20,16 +20,14 @@ from oddflow.service.bus.archive import Archives
 from oddflow.service.bus.control import Claim, ThresholdRequest, ask_monitor
 from oddflow.service.bus.messages import MessageError, Origin, RecordBatch, ScoredBatch, decode
 from oddflow.service.metrics import Metrics
-from oddflow.service.monitor.alerts.desk import AlertDesk
-from oddflow.service.monitor.alerts.options import AlertOptions
 from oddflow.service.monitor.claim import FolderClaim
 from oddflow.service.monitor.control import ControlWriter
 from oddflow.service.monitor.flow_log.log import FlowLog
 from oddflow.service.monitor.flow_log.options import FlowLogOptions
-from oddflow.service.monitor.hosts import HostWatches
+from oddflow.service.monitor.incidents import IncidentManager
 from oddflow.service.monitor.learning.learner import Learner
 from oddflow.service.monitor.learning.options import LearningOptions
-from oddflow.service.monitor.outputs.delivery import Outputs
+from oddflow.service.monitor.options import AlertOptions
 from oddflow.service.monitor.outputs.options import OutputOptions
 from oddflow.service.monitor.recent import RecentFlows
 from oddflow.service.runtime import ErrorLog, log, repeating
@@ -65,11 +63,11 @@ class Monitor:
         self._claim = FolderClaim(bus, state, metrics, redis)
         self.archives = Archives(bus)
         self.control = ControlWriter(bus, state, metrics, self.archives)
-        self.outputs = Outputs(state, metrics, options.outputs)
-        self.desk = AlertDesk(state, metrics, options.alerting, self.outputs.send)
-        self._hosts = HostWatches(self.archives)
+        self.incidents = IncidentManager(
+            state, metrics, options.alerting, options.outputs, self.current_model
+        )
         self.learner = Learner(
-            state, metrics, options.learning, options.device, self.control, self.desk.feedback
+            state, metrics, options.learning, options.device, self.control, self.incidents.feedback
         )
         self.recent = RecentFlows()
         self.flow_log = FlowLog(state, metrics, options.flow_log)
@@ -134,10 +132,8 @@ class Monitor:
         with ExitStack() as parts:
             parts.enter_context(self.control.running(claim))
             parts.enter_context(self.flow_log.running())
-            parts.enter_context(self.outputs.running())
-            parts.enter_context(self.desk.running())
+            parts.enter_context(self.incidents.running())
             parts.enter_context(self.learner.running())
-            parts.enter_context(repeating("reporting hosts", self._flush_hosts, 1))
             self._parts = parts.pop_all()
         with suppress(UnavailableError):
             # What the last monitor had taken comes first, once its leases have lapsed.
@@ -183,6 +179,7 @@ class Monitor:
         Only on a full disk is a batch acked while its incidents wait in memory, so alerts go on.
         """
         self._committed_at = time.monotonic()
+        self.incidents.commit()
         self.learner.publish_quota()
         for entry, delivery in list(self._unacked.items()):
             self._bus.ack(delivery)
@@ -212,22 +209,15 @@ class Monitor:
 
     def _add_scores(self, batch: ScoredBatch) -> None:
         self.flow_log.add_scores(batch)
-        with self._hosts_lock:
-            self.desk.observe(batch, self._hosts.observe(batch))
+        self.incidents.add_scores(batch)
         self.learner.add_scores(batch)
         if batch.origin is not Origin.UPLOAD:
             self.recent.add(batch)
 
     def _add_records(self, batch: RecordBatch) -> None:
         self.flow_log.add_records(batch)
+        self.incidents.add_records(batch)
         self.learner.add_records(batch)
-
-    _hosts_lock = threading.Lock()
-
-    def _flush_hosts(self) -> None:
-        with self._hosts_lock:
-            for batch, of_hosts in list(self._hosts.flush()):
-                self.desk.observe(batch, of_hosts)
 
     def _give_up(self, delivery: Delivery, reason: str, why: str) -> None:
         if dead_letter(self._bus, delivery, why):

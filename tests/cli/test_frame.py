@@ -11,7 +11,7 @@ import typer
 from oddflow.cli import COMMANDS, frame
 from oddflow.cli.options import FalseAlarmRateOption, JsonOption, ModelOption, TzspPortsOption
 from oddflow.errors import CaptureError
-from oddflow.service.monitor.alerts.options import AlertOptions
+from oddflow.service.monitor.options import AlertOptions
 from oddflow.service.monitor.outputs.options import OutputOptions
 from oddflow.settings import variable_name
 from tests.service.processes import ODDFLOW, environment

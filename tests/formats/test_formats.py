@@ -14,8 +14,6 @@ from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.messages import HeadBatch, ScoredBatch, decode
 from oddflow.service.capture.position import PositionFile
 from oddflow.service.metrics import Metrics
-from oddflow.service.monitor.alerts.desk import AlertDesk
-from oddflow.service.monitor.alerts.options import AlertOptions
 from oddflow.traffic.records import flow_records
 from tests.service.processes import Role, wait_until
 
@@ -63,20 +61,6 @@ def test_a_service_goes_on_with_its_model_baseline_thresholds_and_rules(stored, 
         assert rule.items() >= expected["suppressions"]["suppressions"][0].items()
         assert serve.terminate() == 0
         assert "WARNING" not in serve.log and "ERROR" not in serve.log
-
-
-def test_an_incident_keeps_its_verdict_and_packets(stored, expected):
-    """On the day that it was made, since incidents expire."""
-    before, sent = expected["incident"], []
-    metrics, clock = Metrics(MemoryBus()), lambda: expected["made_at"]
-    desk = AlertDesk(stored / "state", metrics, AlertOptions(), sent.append, clock)
-    with desk.running():
-        incident = desk.incident(before["id"])
-        for name in ("flows", "summary", "reasons", "severity", "verdict", "alerted", "src_ip"):
-            assert incident[name] == before[name]
-        with_packets = [each["flow_id"] for each in before["examples"] if each["has_packets"]]
-        assert sorted(desk.packets(before["id"]).flows["flow_id"]) == sorted(with_packets) != []
-    assert sent == []
 
 
 def test_a_followed_folder_keeps_its_place(stored, tmp_path):

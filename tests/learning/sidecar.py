@@ -85,8 +85,8 @@ class Sidecar:
     def post(self, path):
         return self.front.http.post(f"/model/{path}").status_code
 
-    def sees(self, flows, hour=0, **options):
-        batch = judged(flows_at(hour * HOUR, HOUR, flows), **options)
+    def sees(self, flows, hour=0, dest_port=0, **options):
+        batch = judged(flows_at(hour * HOUR, HOUR, flows, dest_port=dest_port), **options)
         self.front.gateway.monitor.learner.add_scores(batch)
 
 

@@ -4,9 +4,11 @@ from itertools import count
 
 import numpy as np
 
+from oddflow.incidents.leads import time_of
 from oddflow.models.results import DETECTORS, Results
 from oddflow.service.bus.messages import Origin, ScoredBatch
 from oddflow.service.bus.sampling import rows_with_packets
+from tests.alerts.scenes import stored_incident
 from tests.service.doubles import heads_from
 
 EPOCH = 1_800_000_000
@@ -31,6 +33,14 @@ def judged(heads, anomalous=0, share=1.0, model="first", rate=0.001):
     results = Results(heads.flows, scores[:, 0], scores, verdicts, {})
     rows = rows_with_packets(results, share)
     return ScoredBatch("batch", model, Origin.TAP, rate, results, rows, heads.take(rows))
+
+
+def confirmed(port):
+    """An incident of all flows to that port."""
+    times = {"first_seen": time_of(0), "last_seen": time_of(2 * EPOCH * 10**9)}
+    return stored_incident(
+        1, src_ip=None, dest_ip=None, hosts=[], proto=None, dest_port=port, **times
+    )
 
 
 def seconds_of(heads):

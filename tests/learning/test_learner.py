@@ -11,13 +11,13 @@ from oddflow.service.bus.archive import Archive
 from oddflow.service.bus.control import ControlReader, Quota
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.workers import backlog_quota
-from oddflow.service.monitor.alerts.desk import AlertDesk
-from oddflow.service.monitor.alerts.feedback import Feedback
+from oddflow.service.monitor.feedback import Feedback
+from oddflow.service.monitor.incidents import IncidentManager
 from oddflow.service.monitor.learning.training_job import PLAN, TRAINING_SET
 from oddflow.service.monitor.learning.training_set import TrainingSet, Trial
 from oddflow.settings import SettingsError
 from tests.learning.sidecar import PATIENCE, sidecar
-from tests.learning.tap import damage, flows_at
+from tests.learning.tap import confirmed, damage, flows_at
 from tests.service.doubles import capture_from, gateway_on, sample
 from tests.service.processes import wait_until
 
@@ -77,11 +77,11 @@ def test_a_candidate_waits_to_be_activated_and_can_be_rolled_back(
     state, trainer, tmp_path, write_model, monkeypatch
 ):
     marked = flows_at(0, 1, 1, dest_port=7)
-    feedback = Feedback(marked, lambda flows: np.arange(len(flows)) < 100, [])
-    monkeypatch.setattr(AlertDesk, "feedback", lambda _: feedback)
+    feedback = Feedback(marked, [confirmed(9)])
+    monkeypatch.setattr(IncidentManager, "feedback", lambda _: feedback)
     given = write_model(tmp_path / "given", "given")
     with sidecar(state, tmp_path / "given", learn_flows=200) as service:
-        service.sees(1100)
+        service.sees(1100, dest_port=9 * (np.arange(1100) < 100))
         assert service.until(lambda status: status["flows"])["state"] == "watching"
         assert service.post("train") == 202
         flows = TrainingSet.read(state / "training" / TRAINING_SET)

@@ -8,7 +8,7 @@ import pytest
 from oddflow.captures import CaptureReader
 from oddflow.errors import ModelError
 from oddflow.models.encoding.grid import SNAP_BYTES
-from oddflow.service.monitor.alerts.feedback import Feedback
+from oddflow.service.monitor.feedback import Feedback
 from oddflow.service.monitor.learning.training_job import (
     CURRENT,
     MODEL,
@@ -22,7 +22,7 @@ from oddflow.service.monitor.learning.training_set import TrainingSet, Trial
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
 from tests.conftest import ROOT
-from tests.learning.tap import DAY, flows_at, seconds_of
+from tests.learning.tap import DAY, confirmed, flows_at, seconds_of
 from tests.service.processes import START_SECONDS, wait_until
 
 BAD, MARKED = 1, 2  # as destination ports
@@ -31,7 +31,7 @@ BAD, MARKED = 1, 2  # as destination ports
 def training_set(examples, trial=True):
     sample = flows_at(0, DAY, 10_000, dest_port=np.arange(10_000) % 100 == 0)
     normal = flows_at(-DAY, 1, examples, dest_port=MARKED, src_port=np.arange(examples))
-    feedback = Feedback(normal, lambda flows: flows["dest_port"] == BAD, [])
+    feedback = Feedback(normal, [confirmed(BAD)])
     return TrainingSet.prepare(sample, 10_000, {}, feedback, trial)
 
 

@@ -22,9 +22,9 @@ from oddflow.service.gateway.core import Gateway
 from oddflow.service.gateway.limits import Limits
 from oddflow.service.http import Listener
 from oddflow.service.metrics import Metrics
-from oddflow.service.monitor.alerts.options import AlertOptions
 from oddflow.service.monitor.learning.options import LearningOptions
 from oddflow.service.monitor.loop import Monitor, MonitorOptions
+from oddflow.service.monitor.options import AlertOptions
 from oddflow.service.roles import working
 from oddflow.service.worker.loop import ScoringWorker
 from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, Heads

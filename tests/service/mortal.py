@@ -60,7 +60,7 @@ if __name__ == "__main__":
         guard(Model, "judge", lambda heads: heads.flows)
         restart_when_killed()
     elif ROLE == "gateway":
-        from oddflow.service.monitor.alerts.desk import AlertDesk
+        from oddflow.service.monitor.incidents import IncidentManager
 
-        guard(AlertDesk, "observe", lambda findings: findings.results.flows)
+        guard(IncidentManager, "add_scores", lambda batch: batch.results.flows)
     main()

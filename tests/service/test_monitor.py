@@ -17,7 +17,6 @@ from oddflow.service.monitor.recent import RecentFlows
 from oddflow.traffic.options import TrafficOptions
 from tests.service.conftest import LEASE
 from tests.service.doubles import (
-    alerts_in,
     capture_from,
     gateway_on,
     heads_from,
@@ -37,15 +36,14 @@ def is_monitor(front):
     return sample(front.metrics, "monitor") == 1
 
 
-def test_odd_flows_wait_for_a_gateway_and_become_an_alert(bus, tmp_path):
+def test_odd_flows_wait_for_a_gateway_and_become_an_incident(bus, tmp_path):
     (tmp_path / "a.pcap").write_bytes(capture_from([1010, 1099]))
     with worker_on(bus):
         summary = capture(bus, tmp_path / "a.pcap")
     assert (summary["flows"], summary["anomalous"]) == (2, 1)
-    with gateway_on(bus, tmp_path):
-        wait_until(lambda: not any(bus.depths().values()))
-    [event] = alerts_in(tmp_path)
-    assert (event["src_port"], event["alert"]["metadata"]["reason"]) == (1099, ["port 1099"])
+    with gateway_on(bus, tmp_path) as front:
+        [incident] = wait_until(lambda: front.http.get("/alerts").json()["alerts"])
+    assert incident["examples"][0]["src_port"] == 1099 and "port 1099" in incident["reasons"][0]
 
 
 def test_a_bad_file_is_named_after_the_flows_before_it_are_scored(tmp_path):

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import zstandard
 
-from oddflow.service.bus.findings import Origin
 from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.bus.messages import Origin
 from oddflow.service.capture import folder as folder_module
 from oddflow.service.capture.folder import Folder
 from oddflow.service.capture.position import PositionFile

@@ -15,8 +15,8 @@ from oddflow.service.bus.archive import Archive
 from oddflow.service.bus.control import ModelRef, Quota
 from oddflow.service.bus.messages import Origin, RecordBatch, ScoredBatch
 from oddflow.service.metrics import Metrics
-from oddflow.service.monitor.alerts.feedback import Feedback
 from oddflow.service.monitor.control import ControlWriter
+from oddflow.service.monitor.feedback import Feedback
 from oddflow.service.monitor.learning.baseline import BaselineStore, Extent
 from oddflow.service.monitor.learning.options import LearningOptions
 from oddflow.service.monitor.learning.status import (
@@ -198,9 +198,7 @@ class Learner:
     def _training_inputs(self) -> tuple[TrainingSet, Archive | None]:
         current = self._registry.current if self._calibrated() else None
         feedback = self._feedback()
-        drawn = self._baseline.draw(
-            feedback.distrusted, current.contents.profiles if current else None
-        )
+        drawn = self._baseline.draw([], current.contents.profiles if current else None)
         return TrainingSet.prepare(*drawn, feedback, trial=current is not None), current
 
     def _take(self, outcome: Outcome) -> None:

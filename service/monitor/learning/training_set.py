@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, Field
 
-from oddflow.service.monitor.alerts.feedback import Feedback
+from oddflow.behaviour.profiles import Observed
+from oddflow.incidents.review import review
+from oddflow.service.monitor.feedback import Feedback
 from oddflow.service.store import Arrays, group_of, nested, read_arrays, write_arrays
 from oddflow.traffic.heads import HEAD_PACKETS, Heads
 from oddflow.traffic.storage import heads_from_arrays, heads_to_arrays
@@ -56,7 +58,7 @@ class TrainingSet:
         sample: Heads, flows_seen: int, habits: Arrays, feedback: Feedback, trial: bool
     ) -> TrainingSet:
         """Flows that were only flagged stay in: without its tail, each model would flag more."""
-        bad = feedback.confirmed(sample.flows)
+        bad = review(Observed(), feedback.confirmed).excludes(sample.flows)
         rows = np.flatnonzero(~bad)
         runs = np.arange(len(rows)) * RUNS // max(len(rows), 1)
         tried = (runs % ONE_RUN_IN == ONE_RUN_IN // 2) & trial

@@ -11,6 +11,7 @@ MODE = 0o640  # a log shipper may be in our group
 
 class EveFile:
     kind = "eve"
+    address = ""  # there is only one, so waiting alerts follow it to a new path
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -11,6 +11,13 @@ from oddflow.settings import SettingsError
 
 SYSLOG_PORTS = {"udp": 514, "tcp": 514, "tls": 6514}
 WEBHOOK_PORTS = {"http": 80, "https": 443}
+CHAT_SERVICES = ("slack", "teams", "discord", "googlechat")
+_CHAT_PORTS = {
+    f"{service}+{scheme}": port
+    for service in CHAT_SERVICES
+    for scheme, port in WEBHOOK_PORTS.items()
+}
+_PORTS = SYSLOG_PORTS | WEBHOOK_PORTS | _CHAT_PORTS
 
 
 @dataclass(frozen=True)
@@ -28,11 +35,34 @@ class OutputOptions:
     ] = None
     webhook: Annotated[
         list[str] | None,
-        typer.Option(metavar="URL", help="Also POST each alert here. Repeat it for several."),
+        typer.Option(
+            metavar="URL",
+            help="Also POST each alert here. Slack, Teams, Discord and Google Chat get a message.",
+        ),
     ] = None
+    syslog_ca: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Who signs for tls://.  [default: the system's list]"),
+    ] = None
+    syslog_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A client certificate for tls://, as PEM.")
+    ] = None
+    syslog_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Its key, unless it is in the same file.")
+    ] = None
+    console_url: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Where people open the console. Alerts link to it."),
+    ] = None
+    hide_names: Annotated[
+        bool, typer.Option("--hide-names", help="Leave domains and host names out of alerts.")
+    ] = False
 
     def __post_init__(self) -> None:
         self.receivers()
+        self.console()
+        if self.syslog_key and not self.syslog_cert:
+            raise SettingsError("--syslog-key needs --syslog-cert")
 
     def syslog_urls(self) -> list[SplitResult]:
         """A path is a local socket, such as /dev/log. A bare host means UDP."""
@@ -44,7 +74,8 @@ class OutputOptions:
         ]
 
     def webhook_urls(self) -> list[SplitResult]:
-        return [_parse(text.strip(), "--webhook", WEBHOOK_PORTS) for text in self.webhook or []]
+        schemes = WEBHOOK_PORTS | _CHAT_PORTS
+        return [_parse(text.strip(), "--webhook", schemes) for text in self.webhook or []]
 
     def receivers(self) -> list[tuple[str, int]]:
         """The hosts and ports that alerts are sent to."""
@@ -52,9 +83,17 @@ class OutputOptions:
             address_of(url) for url in (*self.syslog_urls(), *self.webhook_urls()) if url.netloc
         ]
 
+    def console(self) -> str:
+        """What a link begins with. Empty if alerts have none."""
+        if not self.console_url:
+            return ""
+        url = _parse(self.console_url.strip(), "--console-url", WEBHOOK_PORTS)
+        # The link that oddflow prints holds the token, which no alert may pass on.
+        return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
+
 
 def address_of(url: SplitResult) -> tuple[str, int]:
-    return url.hostname or "", url.port or (SYSLOG_PORTS | WEBHOOK_PORTS)[url.scheme]
+    return url.hostname or "", url.port or _PORTS[url.scheme]
 
 
 def _parse(text: str, option: str, ports: dict[str, int]) -> SplitResult:
@@ -66,5 +105,5 @@ def _parse(text: str, option: str, ports: dict[str, int]) -> SplitResult:
             return url
     except ValueError:
         pass
-    forms = " or ".join(f"{scheme}://HOST[:PORT]" for scheme in ports)
+    forms = " or ".join(f"{scheme}://HOST[:PORT]" for scheme in ports if "+" not in scheme)
     raise SettingsError(f"{option} must start like {forms}, with an IPv6 address in brackets")

@@ -23,6 +23,11 @@ class RefusedError(DeliveryError):
 class Receiver(Protocol):
     kind: str
     place: str  # fit for a log
+    address: str  # tells it from the others of its kind, and may be a secret
 
     def deliver(self, event: Record) -> None:
-        """Raises DeliveryError or OSError."""
+        """Returns once the receiver has it. Raises DeliveryError or OSError."""
+
+
+def cause_of(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)

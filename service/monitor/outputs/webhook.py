@@ -1,5 +1,6 @@
-"""Alerts as HTTP requests, whose body is the EVE event."""
+"""Alerts as HTTP requests."""
 
+import re
 import ssl
 from urllib.parse import SplitResult
 
@@ -7,26 +8,23 @@ import httpx
 import orjson
 
 from oddflow.output import Record
+from oddflow.service.monitor.outputs.chat import BODIES, service_of
 from oddflow.service.monitor.outputs.options import address_of
 from oddflow.service.monitor.outputs.receiver import TIMEOUT_SECONDS, DeliveryError, RefusedError
 
 WORTH_A_RETRY = (408, 425, 429)
 
 
-def headline(event: Record) -> str:
-    """Chat services show `text`, and read markup in it. So it has nothing from the wire but
-    addresses.
-    """
-    ends = " to ".join(event[end] for end in ("src_ip", "dest_ip") if end in event)
-    return f"{event['alert']['signature']}: {ends} (severity {event['alert']['severity']})"
-
-
 class Webhook:
     kind = "webhook"
 
     def __init__(self, url: SplitResult) -> None:
-        self._url = url.geturl()
+        self.address = url.geturl()
         self.place = "{}:{}".format(*address_of(url))
+        self._body = BODIES[service := service_of(url)]
+        if service == "discord" and "wait=" not in url.query:  # or it answers before it has posted
+            url = url._replace(query=f"{url.query}&wait=true".lstrip("&"))
+        self._url = url._replace(scheme=url.scheme.rpartition("+")[2]).geturl()
         self._trust = ssl.create_default_context()
 
     def deliver(self, event: Record) -> None:
@@ -35,7 +33,7 @@ class Webhook:
             with httpx.stream(
                 "POST",
                 self._url,
-                content=orjson.dumps({**event, "text": headline(event)}),
+                content=orjson.dumps(self._body(event)),
                 headers={"Content-Type": "application/json", "User-Agent": "oddflow"},
                 timeout=TIMEOUT_SECONDS,
                 verify=self._trust,
@@ -46,6 +44,7 @@ class Webhook:
         except httpx.TransportError as error:
             raise DeliveryError(str(error) or type(error).__name__) from None
         if status >= 500 or status in WORTH_A_RETRY:
-            raise DeliveryError(f"it answered {status}", float(wait) if wait.isdecimal() else 0)
+            seconds = float(wait) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", wait) else 0
+            raise DeliveryError(f"it answered {status}", seconds)
         if status >= 300:
             raise RefusedError(f"it answered {status}")

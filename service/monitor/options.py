@@ -21,7 +21,7 @@ class AlertOptions:
         float,
         typer.Option(
             metavar="N",
-            help="How many alerts normal traffic should give. Severe incidents always alert.",
+            help="A ceiling: the rest go out as one digest. Severe incidents always alert.",
         ),
     ] = 20
     suppressions: Annotated[

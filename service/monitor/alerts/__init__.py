@@ -1,1 +1,0 @@
-"""From findings to incidents, and from incidents to alerts."""
