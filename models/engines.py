@@ -19,6 +19,7 @@ from oddflow.models.folder import Networks
 from oddflow.models.neighbours.search import Grids, Neighbours
 from oddflow.models.scoring import NetworkScores
 from oddflow.models.threads import in_parts, usable_cores
+from oddflow.traffic.heads import Heads
 
 NetworksEngine = Callable[[NDArray[Any]], Sequence[Scores]]
 DEVICE = re.compile(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?")
@@ -29,8 +30,9 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Engines:
-    """Functions from encoded flows to raw scores."""
+    """Functions from heads to tokens, and from those to raw scores."""
 
+    encode: Callable[[Heads], NDArray[Any]]
     networks: NetworksEngine  # DisenMamba's, then FreeUp's
     neighbours: Callable[[Grids], Scores] | None
 
@@ -83,6 +85,7 @@ def build(
     if not networks.preset.has_fields:
         neighbours = None
     return Engines(
+        neighbours.encode if neighbours else networks.preset.encode,
         _networks(networks, device, onnx_on_cuda),
         _neighbours(neighbours, device) if neighbours else None,
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -26,14 +27,19 @@ ABLATIONS: dict[str, str] = {
 @dataclass(frozen=True)
 class Preset:
     name: str
-    encoding: str
+    encoding: str  # "fields2", "bytes", or "fields" in a model of the grid's version 1
     disenmamba: DisenMambaConfig
     freeup: FreeUpConfig
 
     @property
     def has_fields(self) -> bool:
         """Only the field grid has a neighbour detector."""
-        return self.encoding == "fields"
+        return self.encoding != "bytes"
+
+    @property
+    def grid_version(self) -> int:
+        """Of the grid that the neighbours read, and the networks too if they read fields."""
+        return 1 if self.encoding == "fields" else fields.VERSION
 
     @property
     def snap_bytes(self) -> int:
@@ -42,7 +48,7 @@ class Preset:
     @property
     def encode(self) -> Callable[[Heads], NDArray[Any]]:
         """Heads to one row of tokens for each flow, which every detector reads."""
-        return grid.encode if self.has_fields else raw.encode
+        return partial(grid.encode, version=self.grid_version) if self.has_fields else raw.encode
 
     def ablated(self, names: Iterable[str]) -> Preset:
         configs = {"disenmamba": self.disenmamba, "freeup": self.freeup}
@@ -60,7 +66,7 @@ class Preset:
 PRESETS = {
     "default": Preset(
         "default",
-        "fields",
+        "fields2",
         DisenMambaConfig(
             packets=fields.ROWS,
             length=fields.COLUMNS,

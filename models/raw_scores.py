@@ -25,7 +25,7 @@ class RawScorer:
     """Each detector's own score, computed once for each distinct head."""
 
     def __init__(self, preset: Preset, engines: Engines) -> None:
-        self._encode, self._engines = preset.encode, engines
+        self.encode, self._engines = engines.encode, engines
         self._part = PART_GRIDS if preset.has_fields else PART_BYTE_ROWS
         self.forget()
 
@@ -39,7 +39,7 @@ class RawScorer:
         def score_part(start: int) -> None:
             part = heads.slice(start, start + self._part)
             share = None if network_budget is None else network_budget * len(part) // len(heads)
-            self._score(self._encode(part), share, raw[start : start + len(part)])
+            self._score(self.encode(part), share, raw[start : start + len(part)])
 
         if len(heads) > self._part:
             with ThreadPoolExecutor(STAGES) as stages:

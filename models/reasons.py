@@ -14,11 +14,13 @@ from oddflow.models.encoding.sheet import MISSING, PACKET, START, VALUE, Sheet
 from oddflow.models.neighbours.search import FAR, STEP, UNIT, Grids, Neighbours, spread
 from oddflow.models.results import Reason
 from oddflow.models.wording import NAME_IN, WORDS
-from oddflow.traffic.heads import HEAD_PACKETS, PROVISIONAL, Heads
+from oddflow.traffic.heads import HEAD_PACKETS, Heads
+from oddflow.traffic.names.protocols import DHCP
+from oddflow.traffic.protocols import ACK, RST, SYN
 
 Floats = NDArray[np.float32]
 
-MOST_REASONS = 3
+MAX_REASONS = 3
 WEAKEST_SHARE = 0.25  # of the first reason's oddness, below which no further one is given
 COMPARED = 12  # distinct normal grids
 CLOSENESS = 1.0  # a grid this much further than the nearest counts 1/e as much
@@ -47,7 +49,27 @@ def _difference(first: Grids, second: Grids) -> Floats:
     return difference
 
 
-class _Crowd:
+def _credit_resets(tokens: Grids, oddness: Floats) -> None:
+    """A reset has no window and no options, so what is odd in those is the reset itself."""
+    rows, odd = (
+        grids[:, : HEAD_PACKETS * f.COLUMNS].reshape(-1, HEAD_PACKETS, f.COLUMNS)
+        for grids in (tokens, oddness)
+    )
+    is_reset = rows[..., f.TCP_FLAGS] & RST > 0
+    for column in (f.WINDOW, f.OPTIONS):
+        follows = is_reset & (rows[..., column] == 0)
+        np.maximum(odd[..., f.TCP_FLAGS], odd[..., column] * follows, out=odd[..., f.TCP_FLAGS])
+        odd[..., column] *= ~follows
+
+
+def _is_refusal(sheet: Sheet, position: int) -> bool:
+    """Whether these are the flags of a reset that answers a SYN."""
+    flags = sheet[f.TCP_FLAGS : position + 1 : f.COLUMNS, VALUE]
+    from_server = sheet[position - f.TCP_FLAGS + f.DIRECTION, VALUE] == 1
+    return bool(from_server and flags[-1] & RST and (flags[:-1] & (SYN | ACK) == SYN).all())
+
+
+class _Normal:
     """The normal heads, or the normal windows."""
 
     def __init__(self, neighbours: Neighbours) -> None:
@@ -102,31 +124,34 @@ class Explainer:
     """Compares heads with heads, and windows with windows."""
 
     def __init__(self, neighbours: Neighbours) -> None:
+        self.grid_version, self._complete = neighbours.grid_version, neighbours.complete
         kinds = {False: neighbours.of_heads, True: neighbours.of_windows}
-        self._crowds = {later: _Crowd(kind) for later, kind in kinds.items() if len(kind.counts)}
+        self._normal = {later: _Normal(kind) for later, kind in kinds.items() if len(kind.counts)}
 
     def oddness(self, tokens: Grids) -> tuple[Floats, NDArray[np.int32]]:
         """How odd each field is, and its usual value: [flow, position]. 0 with no normal window."""
         oddness, usual = np.zeros(tokens.shape, np.float32), np.zeros(tokens.shape, np.int32)
-        for later, crowd in self._crowds.items():
+        is_unknown, tokens = tokens == f.UNKNOWN, self._complete(tokens)
+        for later, normal in self._normal.items():
             if (rows := f.are_windows(tokens) == later).any():
-                oddness[rows], usual[rows] = crowd.oddness(tokens[rows])
-        oddness[f.are_windows(tokens), f.PACKETS] = 0
+                oddness[rows], usual[rows] = normal.oddness(tokens[rows])
+        oddness[f.are_windows(tokens), f.PACKETS] = oddness[is_unknown] = 0
+        _credit_resets(tokens, oddness)
         return oddness, usual
 
+    def measure(self, heads: Heads) -> tuple[Sheet, Grids]:
+        sheets = grid.measure(heads, self.grid_version, with_unknown=True)
+        return sheets, grid.tokens_of(sheets[..., VALUE])
+
     def reasons(self, heads: Heads) -> list[list[Reason]]:
-        reasons = []
+        reasons, version = [], self.grid_version
         for start in range(0, len(heads), FLOWS_AT_ONCE):
-            part = heads.slice(start, start + FLOWS_AT_ONCE)
-            sheets = grid.measure(part)
-            tokens = grid.tokens_of(sheets[..., VALUE])
+            sheets, tokens = self.measure(heads.slice(start, start + FLOWS_AT_ONCE))
             first, repeats = distinct_rows(tokens)
             oddness, usual = self.oddness(tokens[first])
             oddness = oddness[repeats]
-            # More packets may yet come.
-            oddness[np.ix_(part.flows["stage"] == PROVISIONAL, [f.PACKETS, f.REPLIES])] = 0
             for sheet, row, chosen in zip(sheets, repeats.tolist(), _oddest(oddness), strict=True):
-                reasons.append([_word(sheet, at, usual[row, at]) for at in chosen])
+                reasons.append([_word(sheet, at, usual[row, at], version) for at in chosen])
         return reasons
 
 
@@ -137,20 +162,25 @@ def _oddest(oddness: Floats) -> list[list[int]]:
     for column, group in enumerate(_GROUPS):
         if _IS_BYTE[group[0]]:  # a run of odd bytes says more than one
             strength[:, column] = np.linalg.norm(oddness[:, group], BYTE_NORM, axis=1)
-    order = np.argsort(-strength, axis=1, kind="stable")[:, :MOST_REASONS]
+    order = np.argsort(-strength, axis=1, kind="stable")[:, :MAX_REASONS]
     best, strength = np.take_along_axis(best, order, 1), np.take_along_axis(strength, order, 1)
     counts = ((strength > 0) & (strength >= WEAKEST_SHARE * strength[:, :1])).sum(1)
     return [row[:count] for row, count in zip(best.tolist(), counts.tolist(), strict=True)]
 
 
-def _word(sheet: Sheet, position: int, usual: int) -> Reason:
+def _word(sheet: Sheet, position: int, usual: int, version: int) -> Reason:
     later = sheet[f.PACKETS, VALUE] == f.WINDOW_MARK
-    name = (f.WINDOW_NAMES if later else f.NAMES)[position]
+    name = f.name_at(position, later, version)
     if name == "dest_port" and sheet[f.SOURCE_PORT, VALUE] == MISSING:
         name = "icmp_type"
+    elif name == "tcp_flags" and position > f.COLUMNS and _is_refusal(sheet, position):
+        name = "refusal"
+    elif name == "first_word" and sheet[f.APPLICATION, VALUE] == DHCP:
+        name = "dhcp_parameters"
     words, cell = WORDS[name], sheet[position].tolist()
     value = words.value(cell[VALUE]) if words.value else ""
-    text = words.odd.format(value, name=NAME_IN[sheet[f.APPLICATION, VALUE]], offset=cell[START])
+    called = NAME_IN.get(sheet[f.APPLICATION, VALUE], "name")
+    text = words.odd.format(value, name=called, offset=cell[START])
     tokens = f.TOKENS[f.SCALES[position]]
     if usual == MISSING:
         text += "; like flows have none"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from oddflow.models.encoding.fields import MAX_VALUE
+from oddflow.traffic.names.protocols import APP_PROTOS, DNS, HTTP, QUIC, TLS
 from oddflow.traffic.records import PROTOCOL_NAMES
 
 Format = Callable[[int], str]
@@ -36,6 +37,15 @@ def _clipped(value: int) -> str:
     return f"{value} or more" if value == MAX_VALUE else str(value)
 
 
+def _application(value: int) -> str:
+    return (APP_PROTOS[value] or "").upper() or "an unknown protocol"
+
+
+def _alpn(ends: int) -> str:
+    known = {b"00": "nothing", b"h1": "HTTP/1.1", b"h2": "HTTP/2", b"h3": "HTTP/3"}
+    return known.get(ends.to_bytes(2), "another protocol")
+
+
 _content = _one_of("text", "mostly text", "binary", "random-looking")
 _hex: Format = "{:#06x}".format
 _DNS_TYPES = {
@@ -43,12 +53,17 @@ _DNS_TYPES = {
     28: "AAAA", 33: "SRV", 65: "HTTPS", 252: "AXFR", 255: "ANY",
 }  # fmt: skip
 _DNS_CODES = {0: "NOERROR", 1: "FORMERR", 2: "SERVFAIL", 3: "NXDOMAIN", 4: "NOTIMP", 5: "REFUSED"}
-_TLS_VERSIONS = {0x300: "SSL 3.0", 0x301: "TLS 1.0", 0x302: "TLS 1.1", 0x303: "TLS 1.2 or later"}
+_TLS_VERSIONS = {0x300: "SSL 3.0", **{0x301 + minor: f"TLS 1.{minor}" for minor in range(4)}}
 _IP_FLAGS = ("more fragments", "don't fragment", "reserved", "later fragment", "extra headers")
 _TCP_FLAGS = ("FIN", "SYN", "RST", "PSH", "ACK", "URG", "ECE", "CWR")
 
 # {name} stands for what a host name is called in the flow's application.
-NAME_IN = ("name", "DNS name", "TLS server name", "HTTP host name")
+NAME_IN = {
+    DNS: "DNS name",
+    TLS: "TLS server name",
+    HTTP: "HTTP host name",
+    QUIC: "QUIC server name",
+}
 WORDS = {
     "direction": Words("sent by the {}", _one_of("client", "server")),
     "size": Words("payload size {} bytes", _clipped),
@@ -57,6 +72,7 @@ WORDS = {
     "tos": Words("traffic class {}", "{:#04x}".format),
     "ip_flags": Words("IP flags: {}", _flags(_IP_FLAGS)),
     "tcp_flags": Words("TCP flags {}", _flags(_TCP_FLAGS)),
+    "refusal": Words("connection refused (TCP flags {})", _flags(_TCP_FLAGS), "tcp_flags"),
     "tcp_window": Words("TCP window {}"),
     "tcp_options": Words("unusual set of TCP options", None),
     "tcp_mss": Words("TCP maximum segment size {}"),
@@ -72,9 +88,9 @@ WORDS = {
     "dest_port": Words("destination port {}"),
     "icmp_type": Words("ICMP type/code {}", lambda value: f"{value >> 8}/{value & 0xFF}"),
     "src_port": Words("source port {}", _one_of("above 1023", "same as destination", "below 1024")),
-    "application": Words(
-        "payload is {}", _one_of("an unknown protocol", "DNS", "TLS", "HTTP"), "payload"
-    ),
+    "application": Words("payload is {}", _application, "payload"),
+    "first_word": Words("request that starts with an unusual word", None, "payload"),
+    "dhcp_parameters": Words("DHCP client asks for an unusual list of options", None, "payload"),
     "packets": Words("packets seen: {}"),
     "replies": Words("packets from the server: {}"),
     "name_length": Words("{name} {} bytes long"),
@@ -94,6 +110,7 @@ WORDS = {
     "tls_version": Words("client offers {}", _named(_TLS_VERSIONS, _hex)),
     "tls_cipher_count": Words("TLS client offers {} cipher suites"),
     "tls_ciphers": Words("unusual list of TLS cipher suites", None),
+    "tls_alpn": Words("TLS client asks for {}", _alpn),
     "tls_first_cipher": Words("TLS client prefers cipher suite {}", _hex),
     "tls_session": Words("TLS session ID {} bytes long"),
     "tls_chosen_cipher": Words("TLS server chose cipher suite {}", _hex),

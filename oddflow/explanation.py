@@ -6,11 +6,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from oddflow.dissection import packet_bytes, wireshark_filter
+from oddflow.display_filter import wireshark_filter
+from oddflow.dissection import packet_bytes
 from oddflow.errors import CaptureError
-from oddflow.models.encoding import grid
-from oddflow.models.encoding.fields import NAMES, WINDOW_NAMES
-from oddflow.models.encoding.sheet import MISSING
+from oddflow.models.encoding.fields import name_at
 from oddflow.models.model import Model
 from oddflow.models.reasons import Explainer
 from oddflow.models.results import Thresholds
@@ -37,13 +36,17 @@ def find_flow(batches: Iterable[Heads], flow_id: int, window: int = 0) -> Heads:
     )
 
 
-def explanation(model: Model, head: Heads, thresholds: Thresholds) -> Record:
+def explanation(
+    model: Model, head: Heads, thresholds: Thresholds, capture: Iterable[Heads] = ()
+) -> Record:
     """The flow's result, with reasons whatever the verdict, and the packets of its `head`."""
     [record] = result_records(model.judge(head, thresholds))
-    return record | head_explanation(head, model.explainer)
+    return record | head_explanation(head, model.explainer, capture)
 
 
-def head_explanation(head: Heads, explainer: Explainer | None) -> Record:
+def head_explanation(
+    head: Heads, explainer: Explainer | None, capture: Iterable[Heads] = ()
+) -> Record:
     """What needs no network: packets, a filter and, with an explainer, reasons and odd fields."""
     packets: list[Record] = [
         {
@@ -56,7 +59,7 @@ def head_explanation(head: Heads, explainer: Explainer | None) -> Record:
         }
         for index, (packet, data) in enumerate(packet_bytes(head))
     ]
-    record: Record = {"wireshark_filter": wireshark_filter(head), "head": packets}
+    record: Record = {"wireshark_filter": wireshark_filter(head, capture), "head": packets}
     if explainer:
         [record["reasons"]] = explainer.reasons(head)
         for index, field in _fields(explainer, head):
@@ -66,10 +69,11 @@ def head_explanation(head: Heads, explainer: Explainer | None) -> Record:
 
 def _fields(explainer: Explainer, head: Heads) -> Iterable[tuple[int, Record]]:
     """Each measured field and its packet, oddest first. One such as a time gap has no bytes."""
-    oddness, sheet = explainer.oddness(grid.encode(head))[0][0], grid.measure(head)[0].tolist()
-    names = WINDOW_NAMES if head.flows["window"][0] else NAMES
-    for position in np.argsort(-oddness, kind="stable"):
+    sheets, tokens = explainer.measure(head)
+    oddness, sheet = explainer.oddness(tokens)[0][0], sheets[0].tolist()
+    for position in np.argsort(-oddness, kind="stable").tolist():
         value, packet, start, stop = sheet[position]
-        if value != MISSING:
-            name, odd = names[position], round(float(oddness[position]), SCORE_DECIMALS)
+        if value >= 0:
+            name = name_at(position, head.flows["window"][0] > 0, explainer.grid_version)
+            odd = round(float(oddness[position]), SCORE_DECIMALS)
             yield packet, {"field": name, "start": start, "stop": stop, "oddness": odd}

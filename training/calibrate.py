@@ -34,8 +34,8 @@ LOW_RATES = np.geomspace(0.005, 0.1, 8)  # the false-alarm rates at which weight
 def calibrate(
     networks: Networks, sample: Sample, device: str, seed: int, with_neighbours: bool = True
 ) -> tuple[Calibration, Neighbours | None]:
-    preset = networks.preset
-    neighbours = Neighbours.fit(sample.learned) if with_neighbours else None
+    preset, version = networks.preset, networks.preset.grid_version
+    neighbours = Neighbours.fit(sample.learned, version) if with_neighbours else None
     scorer = RawScorer(preset, engines.build(networks, neighbours, device))
     calibration = _fit(scorer, preset, sample.split, seed)
     if sample.window_split:
@@ -43,11 +43,11 @@ def calibrate(
     if neighbours is None:
         return calibration, None
     # The held-out flows are normal too. Adding them now can only bring a flow's neighbours nearer.
-    return calibration, Neighbours.fit(Heads.concat([sample.flows, sample.windows]))
+    return calibration, Neighbours.fit(Heads.concat([sample.flows, sample.windows]), version)
 
 
 def _fit(scorer: RawScorer, preset: Preset, split: Split, seed: int) -> Calibration:
-    tokens = preset.encode(split.held_out)
+    tokens = scorer.encode(split.held_out)
     normal = scorer.of_tokens(tokens)
     corrupted = scorer.of_tokens(corrupt(tokens, preset, np.random.default_rng(seed)))
     if not np.isfinite(np.concatenate([normal, corrupted])[:, :2]).all():
@@ -57,7 +57,7 @@ def _fit(scorer: RawScorer, preset: Preset, split: Split, seed: int) -> Calibrat
         for name, column in zip(FIELD_RESOLUTION, normal.T, strict=False)
     }
     if not np.isnan(normal[0, DETECTORS.index("neighbours")]):
-        tails["neighbours"] = split.novelty
+        tails["neighbours"] = split.novelty_in(preset.grid_version)
     return Calibration.fit(normal, tails, earn_weights(normal, corrupted))
 
 

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from oddflow.errors import ModelError
 from oddflow.models.calibration import MIN_IN_TAIL, Tail
-from oddflow.models.encoding import grid
+from oddflow.models.encoding.fields import VERSION
 from oddflow.models.neighbours.search import RESOLUTION, Neighbours
 from oddflow.traffic.heads import Heads
 
@@ -40,6 +40,14 @@ class Split:
     held_out: Heads
     novelty: Tail  # of each flow's distance from the flows of the other blocks
     learned_spans: list[Span]
+    heads: Heads
+    blocks: NDArray[np.intp]
+
+    def novelty_in(self, grid_version: int) -> Tail:
+        """A model that is calibrated again keeps the grid that it was trained on."""
+        if grid_version == VERSION:
+            return self.novelty
+        return Tail.fit(_distances(self.heads, self.blocks, grid_version), RESOLUTION)
 
 
 def split(heads: Heads, learned_before: Sequence[Span] = ()) -> Split:
@@ -67,16 +75,21 @@ def split_windows(windows: Heads, learned_before: Sequence[Span] = ()) -> Split 
     return _split(windows, blocks, windows.flows["start_ns"][first][flow] / 1e9, learned)
 
 
+def _distances(heads: Heads, blocks: NDArray[np.intp], grid_version: int) -> NDArray[np.float32]:
+    distances = np.empty(len(heads), np.float32)
+    for block in range(BLOCKS):
+        others = Neighbours.fit(heads.where(blocks != block), grid_version)
+        distances[blocks == block] = others.score(others.encode(heads.where(blocks == block)))
+    return distances
+
+
 def _split(
     heads: Heads,
     blocks: NDArray[np.intp],
     seconds: NDArray[np.float64],
     learned_before: Sequence[Span],
 ) -> Split:
-    tokens, distances = grid.encode(heads), np.empty(len(heads), np.float32)
-    for block in range(BLOCKS):
-        others = Neighbours.fit(heads.take(np.flatnonzero(blocks != block)))
-        distances[blocks == block] = others.score(tokens[blocks == block])
+    distances = _distances(heads, blocks, VERSION)
     novelty = Tail.fit(distances, RESOLUTION)
 
     def mismatch(held: NDArray[np.bool_]) -> float:
@@ -96,4 +109,4 @@ def _split(
     learned, held_out = (heads.take(np.flatnonzero(rows)) for rows in (~held, held))
     edges = np.flatnonzero(np.diff(~held, prepend=False, append=False)).reshape(-1, 2)
     spans = [(float(seconds[start]), float(seconds[stop - 1])) for start, stop in edges]
-    return Split(learned, held_out, novelty, spans)
+    return Split(learned, held_out, novelty, spans, heads, blocks)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from oddflow.models.cache import distinct_rows
-from oddflow.models.encoding import grid
 from oddflow.models.neighbours.search import Neighbours
 from oddflow.output import Record
 from oddflow.traffic.heads import Heads
@@ -21,7 +20,7 @@ ALIKE = 0.75  # a flow this much nearer to a listed one than to the crowd is of 
 def least_like_the_rest(heads: Heads, neighbours: Neighbours, count: int) -> list[Record]:
     """Oddest first, each with its `distance`. One flow stands for all that are like it."""
     heads, neighbours = heads.where(heads.flows["window"] == 0), neighbours.of_heads
-    tokens = grid.encode(heads)
+    tokens = neighbours.encode(heads)
     first, repeats = distinct_rows(tokens)
     crowd = max(round(CROWD_SHARE * int(neighbours.counts.sum())), 2)
     nearest = neighbours.nearest(tokens[first], min(crowd, MOST_COMPARED))
@@ -30,7 +29,7 @@ def least_like_the_rest(heads: Heads, neighbours: Neighbours, count: int) -> lis
     listed: list[int] = []
     while len(left) and len(listed) < count:
         listed.append(left[0])
-        apart = Neighbours.fit(heads.take(left[:1])).score(tokens[left])
+        apart = neighbours.distances(tokens[left[0]], tokens[left])
         left = left[apart > ALIKE * distances[left]]
     records = zip(flow_records(heads.flows[listed]), distances[listed].tolist(), strict=True)
     return [record | {"distance": round(distance, 1)} for record, distance in records]

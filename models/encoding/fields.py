@@ -3,7 +3,8 @@
 Rows 0 to 7 hold one packet each. Then come the fields of the whole flow, the first bytes of the
 client's request, and the first bytes of the server's reply. Nothing that is random for each
 connection has a field: addresses, IP ID, flow label, checksums, sequence numbers, TCP timestamps,
-SACK blocks, the client's port, DNS IDs, TLS randoms, and the clocks in ping, NTP and HTTP.
+SACK blocks, the client's port, DNS IDs, TLS randoms, the order of TLS extensions, QUIC's connection
+IDs, and the clocks in ping, NTP and HTTP.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ ROWS = 16
 COLUMNS = 16
 POSITIONS = ROWS * COLUMNS
 ABSENT = 256  # the token of a field that the flow does not have
+UNKNOWN = -1  # and of one that was not captured, until the neighbours fill it in
 MAX_VALUE = 0xFFFF
 
 
@@ -120,8 +122,8 @@ DNS_AUTHORITIES = _flow("dns_authorities", Scale.COARSE, 2)
 TLS_VERSION = _flow("tls_version", Scale.DIGEST)
 TLS_CIPHER_COUNT = _flow("tls_cipher_count", Scale.FINE, 4)
 TLS_CIPHERS = _flow("tls_ciphers", Scale.DIGEST)
-TLS_FIRST_CIPHER = _flow("tls_first_cipher", Scale.DIGEST)
-TLS_SESSION = _flow("tls_session")
+TLS_ALPN = _flow("tls_alpn", Scale.DIGEST)
+FIRST_WORD = _flow("first_word")  # in DHCP, the options that the client asks for
 TLS_CHOSEN = _flow("tls_chosen_cipher", Scale.DIGEST)
 
 HTTP_PATH = _flow("http_path_length", Scale.FINE, 8)
@@ -150,7 +152,16 @@ _IN_WINDOW = {
     SERVER_CONTENT: "server_content",
     MEAN_SIZE: "mean_size",
 }
-WINDOW_NAMES = tuple(_IN_WINDOW.get(position, name) for position, name in enumerate(NAMES))
+# Version 1 of the grid has the same layout, but for two fields.
+VERSION = 2
+TLS_FIRST_CIPHER, TLS_SESSION = TLS_ALPN, FIRST_WORD
+_IN_VERSION_1 = {TLS_FIRST_CIPHER: "tls_first_cipher", TLS_SESSION: "tls_session"}
+
+
+def name_at(position: int, in_window: bool, version: int = VERSION) -> str:
+    others = _IN_WINDOW if in_window else _IN_VERSION_1 if version == 1 else {}
+    return others.get(position, NAMES[position])
+
 
 # For a packet's field, its position in the first packet. Any other position is its own.
 FIRST_OF_ITS_KIND = np.arange(POSITIONS)

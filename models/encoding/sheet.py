@@ -5,37 +5,51 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from oddflow.models.encoding.fields import MAX_VALUE
+from oddflow.models.encoding import fields as f
 from oddflow.traffic.jit import Bytes, inline
+from oddflow.traffic.names.credentials import STAND_INS
+from oddflow.traffic.names.text import lower
 
 Sheet = NDArray[np.int32]  # [position, (VALUE, PACKET, START, STOP)]
 VALUE, PACKET, START, STOP = range(4)
-MISSING = -1
+MISSING, UNCAPTURED = -1, -2  # values: the flow has no such field, or may have had one
+
+
+@inline
+def clear(sheet: Sheet) -> None:
+    for position in range(f.POSITIONS):
+        sheet[position, VALUE] = MISSING
+
+
+@inline
+def to_tokens(sheet: Sheet, table: Bytes, uncaptured: int, tokens: NDArray[np.int16]) -> None:
+    for position in range(f.POSITIONS):
+        value = sheet[position, VALUE]
+        if value < 0:
+            tokens[position] = f.ABSENT if value == MISSING else uncaptured
+        else:
+            tokens[position] = table[f.SCALES[position], value]
 
 
 @inline
 def put(sheet: Sheet, position: int, value: int, packet: int, start: int, stop: int) -> None:
-    sheet[position, VALUE] = min(value, MAX_VALUE)
+    sheet[position, VALUE] = min(value, f.MAX_VALUE)
     sheet[position, PACKET] = packet
     sheet[position, START] = start
     sheet[position, STOP] = stop
 
 
 @inline
-def copy_bytes(sheet: Sheet, position: int, count: int, packet: int, data: Bytes, at: int) -> None:
-    for index in range(min(count, len(data) - at)):
-        put(sheet, position + index, data[at + index], packet, at + index, at + index + 1)
+def put_kinds(sheet: Sheet, position: int, count: int, packet: int, data: Bytes, at: int) -> None:
+    """Only the kind of each byte, so that no payload can be read back from a model."""
+    for place in range(at, min(at + count, len(data))):
+        put(sheet, position + place - at, STAND_INS[data[place]], packet, place, place + 1)
 
 
 @inline
 def mix(digest: int, value: int) -> int:
     """Folds one more value into a 16-bit digest."""
     return (digest * 31421 + value + 1) % 65521
-
-
-@inline
-def lower(byte: int) -> int:
-    return byte + 32 if 65 <= byte <= 90 else byte
 
 
 @inline

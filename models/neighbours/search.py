@@ -6,7 +6,7 @@ the position's importance. Distances are whole numbers, so every device gives th
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,10 +14,20 @@ from numba import njit
 from numpy.typing import NDArray
 
 from oddflow.compiling import cached
-from oddflow.models.encoding.fields import ABSENT, IMPORTANCE, POSITIONS, REACH, are_windows
-from oddflow.models.encoding.grid import encode, measure, tokens_of
+from oddflow.models.cache import distinct_rows
+from oddflow.models.encoding import grid as field_grid
+from oddflow.models.encoding.fields import (
+    ABSENT,
+    IMPORTANCE,
+    POSITIONS,
+    REACH,
+    UNKNOWN,
+    VERSION,
+    are_windows,
+)
 from oddflow.models.encoding.sheet import VALUE
 from oddflow.traffic.heads import Heads
+from oddflow.traffic.names.credentials import mask_credentials
 
 Grids = NDArray[np.int16]
 
@@ -35,16 +45,17 @@ def spread(grids: Grids) -> Grids:
     return np.where(grids == ABSENT, FAR, grids)
 
 
-def _distinct(heads: Heads, most: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+def _distinct(heads: Heads, most: int, version: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     # Sorted by the positions that count most, so that the grids in one tile are alike.
     order = np.argsort(-IMPORTANCE, kind="stable")
-    rows = np.ascontiguousarray(encode(heads)[:, order], ">u2").view(f"V{2 * POSITIONS}").ravel()
+    tokens = field_grid.encode(heads, version)[:, order]
+    rows = np.ascontiguousarray(tokens, ">u2").view(f"V{2 * POSITIONS}").ravel()
     _, first, counts = np.unique(rows, return_index=True, return_counts=True)
     if len(first) > most:
         rng = np.random.default_rng(0)
         kept = np.sort(rng.choice(len(first), most, False, counts / counts.sum()))
         first, counts = first[kept], counts[kept]
-    return measure(heads.take(first))[..., VALUE], counts.astype(np.int32)
+    return field_grid.measure(heads.take(first), version)[..., VALUE], counts.astype(np.int32)
 
 
 @dataclass(frozen=True)
@@ -53,13 +64,50 @@ class Neighbours:
 
     values: NDArray[np.int32]
     counts: NDArray[np.int32]
+    # Of the grid. It is an array so as to be stored with the others, and the first had none.
+    version: NDArray[np.int32] = field(default_factory=lambda: np.ones(1, np.int32))
 
     @staticmethod
-    def fit(heads: Heads) -> Neighbours:
+    def fit(heads: Heads, version: int = VERSION) -> Neighbours:
+        if version == 1:  # which copies payload bytes
+            heads = mask_credentials(heads)
         later = heads.flows["window"] > 0
         parts = [(heads.where(~later), MAX_GRIDS), (heads.where(later), MAX_WINDOW_GRIDS)]
-        values, counts = zip(*(_distinct(*part) for part in parts), strict=True)
-        return Neighbours(np.concatenate(values), np.concatenate(counts))
+        values, counts = zip(*(_distinct(*part, version) for part in parts), strict=True)
+        stored = np.full(1, version, np.int32)
+        return Neighbours(np.concatenate(values), np.concatenate(counts), stored)
+
+    @property
+    def grid_version(self) -> int:
+        return int(self.version[0])
+
+    def encode(self, heads: Heads) -> Grids:
+        """The grids to score: those of `heads`, with what was not captured filled in."""
+        return self.complete(field_grid.encode(heads, self.grid_version, with_unknown=True))
+
+    def complete(self, grids: Grids) -> Grids:
+        """Fills in UNKNOWN tokens from the normal grid that makes each look most normal."""
+        partial, later = grids.min(1, initial=0) == UNKNOWN, are_windows(grids)
+        if not partial.any():
+            return grids
+        grids = grids.copy()
+        for kind, rows in ((self.of_heads, partial & ~later), (self.of_windows, partial & later)):
+            if rows.any():
+                own = grids[rows]
+                grids[rows] = np.where(own == UNKNOWN, kind._likeliest(own), own)
+        return grids
+
+    def _likeliest(self, grids: Grids) -> Grids:
+        if not len(self.counts):
+            return np.full_like(grids, ABSENT)
+        first, repeats = distinct_rows(grids)
+        indices = self._nearest(grids[first], 1, STEP, self._own_distances)[1]
+        return self.grids.take(indices[repeats, 0], axis=0)
+
+    @cached_property
+    def _own_distances(self) -> NDArray[np.int32]:
+        """How odd each grid is itself. Among those that are not odd, the commonest comes first."""
+        return (UNIT * (self.score(self.grids) + 1 / self.counts)).astype(np.int32)
 
     @cached_property
     def of_heads(self) -> Neighbours:
@@ -70,11 +118,13 @@ class Neighbours:
         return self._where(are_windows(self.grids))
 
     def _where(self, chosen: NDArray[np.bool_]) -> Neighbours:
-        return self if chosen.all() else Neighbours(self.values[chosen], self.counts[chosen])
+        if chosen.all():
+            return self
+        return replace(self, values=self.values[chosen], counts=self.counts[chosen])
 
     @cached_property
     def grids(self) -> Grids:
-        return np.ascontiguousarray(tokens_of(self.values))
+        return np.ascontiguousarray(field_grid.tokens_of(self.values))
 
     @cached_property
     def _tiles(self) -> tuple[Grids, Grids, Grids]:
@@ -86,10 +136,21 @@ class Neighbours:
         self, grids: Grids, count: int, step: Grids = STEP
     ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """Distances to the nearest distinct grids, nearest first, and their indices."""
+        return self._nearest(grids, count, step, np.zeros_like(self.counts))
+
+    def _nearest(
+        self, grids: Grids, count: int, step: Grids, extra: NDArray[np.int32]
+    ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         shape = (len(grids), min(count, len(self.grids)))
         distances, indices = np.full(shape, _BEYOND, np.int32), np.zeros(shape, np.int32)
-        _search(spread(grids), *self._tiles, REACH, step, distances, indices)
+        _search(spread(grids), *self._tiles, REACH, step, extra, distances, indices)
         return distances, indices
+
+    @staticmethod
+    def distances(grid: Grids, grids: Grids) -> NDArray[np.float64]:
+        """From one grid to each of the others, in the units of a score."""
+        gaps = np.minimum(np.abs(spread(grids) - spread(grid)), REACH)
+        return np.asarray(gaps @ STEP / UNIT)
 
     def mean_distance(
         self, distances: NDArray[np.int32], indices: NDArray[np.int32], flows: int = NEAREST
@@ -121,15 +182,21 @@ def _search(
     lows: Grids,
     highs: Grids,
     reach: Grids,
-    step: Grids,
+    steps: Grids,
+    extra: NDArray[np.int32],
     distances: NDArray[np.int32],
     indices: NDArray[np.int32],
 ) -> None:
-    """Looks in the most promising tile, then in each other one that could hold a nearer grid."""
+    """Looks in the most promising tile, then in each other one that could hold a nearer grid.
+
+    A query's UNKNOWN tokens do not count, and each grid's `extra` is added to its distance.
+    """
     tiles, last = len(lows), distances.shape[1] - 1
-    bounds = np.empty(tiles, np.int32)
+    bounds, step = np.empty(tiles, np.int32), np.empty_like(steps)
     for row in range(len(queries)):
         query, best, found = queries[row], distances[row], indices[row]
+        for at in range(POSITIONS):
+            step[at] = 0 if query[at] == UNKNOWN else steps[at]
         for tile in range(tiles):
             bounds[tile] = _distance(query, lows[tile], highs[tile], reach, step)
         first = int(bounds.argmin())
@@ -138,7 +205,7 @@ def _search(
             if bounds[tile] >= best[last]:
                 continue
             for index in range(tile * TILE, min((tile + 1) * TILE, len(grids))):
-                distance = _distance(query, grids[index], grids[index], reach, step)
+                distance = _distance(query, grids[index], grids[index], reach, step) + extra[index]
                 if distance < best[last]:
                     place = last
                     while place and best[place - 1] > distance:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, Heads
+from oddflow.traffic.names.namer import with_labels
 from oddflow.traffic.names.protocols import APP_PROTOS
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
@@ -60,7 +61,7 @@ def heads_from_arrays(arrays: Mapping[str, NDArray[Any]]) -> Heads:
     _require("data" in arrays, "no packets")
     heads = Heads(flows, packets, arrays["data"].astype(np.uint8).ravel())
     check_packets(heads)
-    return heads
+    return heads if "flows/app_proto" in arrays else with_labels(heads)
 
 
 def check_packets(heads: Heads) -> None:

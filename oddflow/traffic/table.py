@@ -145,7 +145,8 @@ class FlowTable:
     def memory_bytes(self) -> int:
         slots, cells = self.state["slots_made"], self.state["cells_made"]
         used = self._memory.slots[:slots], self._memory.cells[:cells], self._memory.buckets
-        return sum(array.nbytes for array in (*used, *self._pieces, *self._out, *self._records))
+        arrays = *used, *self._pieces, *self._out, *self._records
+        return sum(array.nbytes for array in arrays) + self._namer.memory_bytes
 
     def advance(self, time_ns: int) -> Iterator[Heads]:
         """Lets time pass. Yields each batch that fills."""

@@ -19,6 +19,7 @@ from oddflow.service.bus.messages import (
     split,
 )
 from oddflow.traffic.heads import HEAD_PACKETS, PACKET, Heads
+from oddflow.traffic.names.namer import with_labels
 from oddflow.traffic.storage import FLOW_V1, check_packets, upgrade_flows
 
 _PROVISIONAL = 1
@@ -85,4 +86,4 @@ def _heads(flows: NDArray[np.void], packets: memoryview, data: memoryview) -> He
     table = np.frombuffer(packets, PACKET).reshape(len(flows), HEAD_PACKETS)
     heads = Heads(flows, table.copy(), np.frombuffer(data, np.uint8).copy())
     check_packets(heads)
-    return heads
+    return with_labels(heads)

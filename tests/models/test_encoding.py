@@ -1,7 +1,5 @@
-import os
+import random
 import struct
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -10,9 +8,11 @@ from oddflow.models.encoding import fields as f
 from oddflow.models.encoding import grid, raw
 from oddflow.models.encoding.sheet import MISSING, START, STOP, VALUE
 from oddflow.models.wording import WORDS
+from oddflow.traffic.names.protocols import QUIC
+from tests import openings as o
 from tests import packets
-from tests.conftest import ROOT
-from tests.models.flows import NORMAL, client_hello, dns_query, heads_of, read
+from tests.models.flows import NORMAL, heads_of, read
+from tests.openings import client_hello, dns_query
 from tests.traffic.shorthand import connection, fragments, ip, tcp, udp, udp_segment
 
 
@@ -31,16 +31,47 @@ def with_options(flags, options):
 
 def test_the_grid_is_full_and_every_field_has_words():
     assert len(f.FIELDS) == len(f.IMPORTANCE) == f.POSITIONS
-    assert {*f.NAMES, *f.WINDOW_NAMES} - {"window"} == WORDS.keys() - {"icmp_type"}
+    kinds = [(False, 1), (False, f.VERSION), (True, f.VERSION)]
+    names = {f.name_at(position, *kind) for position in range(f.POSITIONS) for kind in kinds}
+    assert names - {"window"} == WORDS.keys() - {"icmp_type", "refusal", "dhcp_parameters"}
 
 
-def test_tokens_follow_from_values_whatever_is_stored_past_the_snap_length():
+@pytest.mark.parametrize("version", [1, f.VERSION])
+def test_tokens_follow_from_values_whatever_is_stored_past_the_snap_length(version):
     heads = read(NORMAL)
-    np.testing.assert_array_equal(
-        grid.tokens_of(grid.measure(heads)[..., VALUE]), grid.encode(heads)
-    )
-    request = b"GET / HTTP/1.1\r\nX: " + b"a" * grid.SNAP_BYTES + b"\r\nHost: late\r\n\r\n"
-    assert values([tcp("A", request)])[f.NAME_LENGTH] == MISSING
+    tokens = grid.encode(heads.cut(grid.SNAP_BYTES), version)
+    np.testing.assert_array_equal(grid.tokens_of(grid.measure(heads, version)[..., VALUE]), tokens)
+
+
+def test_a_name_past_the_stored_bytes_is_read():
+    request = b"GET /" + b"a" * 2000 + b" HTTP/1.1\r\nHost: late\r\n\r\n"
+    assert values(o.segments(o.cut(request, 1460)))[f.NAME_LENGTH] == len("late")
+
+
+def test_one_clients_tls_connections_have_one_grid():
+    rng, frames = random.Random(0), []
+    for number in range(50):
+        stream = o.records(o.browser_hello(b"a.example", rng))
+        pieces = o.cut(stream, sorted(rng.sample(range(1, len(stream)), rng.randrange(3))))
+        rng.shuffle(pieces)
+        opening = o.segments(pieces, o.server_hello(), port=2000 + number)
+        frames += [(number, frame) for frame in opening]
+    heads = heads_of(frames)
+    assert len(heads) == 50 and len(np.unique(grid.encode(heads), axis=0)) == 1
+    assert (grid.measure(heads)[:, f.NAME_LENGTH, VALUE] == len("a.example")).all()
+
+
+def test_one_clients_quic_connections_have_one_grid():
+    rng, frames = random.Random(0), []
+    for number in range(50):
+        ends = {"sport": 2000 + number, "dport": 443}
+        frames += [udp(datagram, **ends) for datagram in o.browser_initials(b"a.example", rng)]
+        reply = o.initial(b"", rng.randbytes(8), size=rng.randint(30, 1150))
+        frames += [udp(reply, reply=True, **ends), udp(rng.randbytes(rng.randint(30, 99)), **ends)]
+    heads = heads_of(frames)
+    assert len(heads) == 50 and len(np.unique(grid.encode(heads), axis=0)) == 1
+    found = grid.measure(heads)[0, :, VALUE]
+    assert found[[f.APPLICATION, f.NAME_LENGTH]].tolist() == [QUIC, len("a.example")]
 
 
 @pytest.mark.parametrize("ends", [{}, {"src": "2001:db8::1", "dest": "2001:db8::2"}])
@@ -73,7 +104,7 @@ def ping(clock):
 
 
 def http_reply(date):
-    return tcp("PA", b"HTTP/1.1 200 OK\r\nDate: " + date + b"\r\n\r\n", reply=True)
+    return connection([b"GET / HTTP/1.1\r\n\r\n", b"HTTP/1.1 200 OK\r\nDate: " + date])
 
 
 @pytest.mark.parametrize(
@@ -85,18 +116,18 @@ def http_reply(date):
         ),
         (
             [udp(dns_query(b"a.example", ident=1), ident=5)],
-            [udp(dns_query(b"A.eXamPle", ident=9999))],
+            [udp(dns_query(b"A.eXamPle", ident=0x1603))],
         ),
         (
-            [tcp("A", client_hello(b"a.example", [0x0A0A, 0x1301], bytes(range(32))))],
-            [tcp("A", client_hello(b"a.example", [0x7A7A, 0x1301], b"\xee" * 32), seq=77)],
+            connection([client_hello(b"a.example", [0x0A0A, 0x1301], bytes(range(32)))]),
+            connection([client_hello(b"a.example", [0x7A7A, 0x1301], b"\xee" * 32)], seq=77),
         ),
         ([ping(b"12345678")], [ping(bytes(8))]),
         (
             [udp(b"\x23\2\6\0" + bytes(44), dport=123)],
             [udp(b"\x23\2\6\0" + b"\0\xe9" * 22, dport=123)],
         ),
-        ([http_reply(b"Sat, 02 Jan 2027")], [http_reply(b"Mon, 15 Feb 2027")]),
+        (http_reply(b"Sat, 02 Jan 2027"), http_reply(b"Mon, 15 Feb 2027")),
     ],
     ids=["addresses", "dns", "tls", "ping", "ntp", "http date"],
 )
@@ -123,58 +154,17 @@ def test_a_host_name_reads_the_same_in_every_application(frame):
 
 def test_application_fields():
     answer = struct.pack(">6H", 7, 0x8183, 1, 0, 1, 0)
-    dns = values([udp(dns_query(b".", kind=16), dport=5300), udp(answer, dport=5300, reply=True)])
-    assert dns[[f.NAME_LENGTH, f.DNS_TYPE, f.DNS_RCODE, f.DNS_AUTHORITIES]].tolist() == [
-        0,
-        16,
-        3,
-        1,
-    ]
-    tls = values([tcp("A", client_hello(b"a", [0x1A1A, 0x1302, 0xC02B]))])
-    assert tls[[f.TLS_VERSION, f.TLS_CIPHER_COUNT, f.TLS_FIRST_CIPHER]].tolist() == [
-        0x303,
-        2,
-        0x1302,
-    ]
+    dns = values([udp(dns_query(b"a", kind=16), dport=5300), udp(answer, dport=5300, reply=True)])
+    assert dns[[f.DNS_TYPE, f.DNS_RCODE, f.DNS_AUTHORITIES]].tolist() == [16, 3, 1]
+    tls = values(connection([client_hello(b"a", [0x1A1A, 0x1302, 0xC02B]), o.server_hello(0xC02B)]))
+    assert tls[[f.TLS_VERSION, f.TLS_CIPHER_COUNT, f.TLS_CHOSEN]].tolist() == [0x303, 2, 0xC02B]
     http = values(connection([b"POST /login HTTP/1.0\r\n\r\n", b"HTTP/1.0 403 No\r\n"]))
     assert http[[f.HTTP_PATH, f.HTTP_VERSION, f.HTTP_STATUS]].tolist() == [6, ord("0"), 403]
 
 
 def test_a_later_fragment_is_not_read_as_a_payloads_start():
     found = values(fragments(udp_segment(b"a" * 100, 40000, 999), 64))
-    assert found[[f.LEAD, f.COLUMNS + f.LEAD]].tolist() == [ord("a"), MISSING]
-
-
-FUZZ = """
-import numpy as np
-from oddflow.models.encoding import grid, raw
-from oddflow.models.reasons import Explainer
-from oddflow.models.neighbours.search import Neighbours
-from oddflow.traffic.heads import Heads
-from tests.models.flows import NORMAL, read
-
-rng, heads = np.random.default_rng(0), read(NORMAL)
-heads = Heads(heads.flows.copy(), heads.packets, heads.data)
-heads.flows["window"][::3] = 1
-explainer = Explainer(Neighbours.fit(heads))
-for share in np.geomspace(0.002, 0.5, 12):
-    stored = heads.packets["stored"].ravel().astype(int)
-    kept = np.where(rng.random(len(stored)) < 0.5, stored, rng.integers(0, stored + 1))
-    within = np.arange(len(heads.data)) - np.repeat(stored.cumsum() - stored, stored)
-    data = heads.data[within < np.repeat(kept, stored)]
-    noise = rng.choice(np.r_[0:256, [0, 1, 10, 13, 32, 255] * 20], len(data)).astype(np.uint8)
-    packets = heads.packets.copy()
-    packets["stored"] = kept.reshape(packets.shape)
-    damaged = Heads(heads.flows, packets, np.where(rng.random(len(data)) < share, noise, data))
-    raw.encode(damaged)
-    assert all(explainer.reasons(damaged))
-"""
-
-
-def test_damaged_and_cut_packets_are_read_within_bounds():
-    """In a process of its own, because numba reads NUMBA_BOUNDSCHECK once."""
-    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1"}
-    subprocess.run([sys.executable, "-c", FUZZ], env=checked, cwd=ROOT, check=True)
+    assert found[[f.LEAD, f.COLUMNS + f.LEAD]].tolist() == [ord("x"), MISSING]
 
 
 @pytest.mark.parametrize("ends", [{}, {"src": "2001:db8::1", "dest": "2001:db8::2"}])

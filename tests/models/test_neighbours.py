@@ -5,8 +5,10 @@ from oddflow.models.encoding import fields as f
 from oddflow.models.encoding import grid
 from oddflow.models.neighbours import search
 from oddflow.models.neighbours.search import STEP, UNIT, Neighbours
+from tests import openings as o
 from tests.models.flows import NORMAL, SUSPECT, heads_of, read
-from tests.traffic.shorthand import udp
+from tests.packets import read as read_capture
+from tests.traffic.shorthand import connection, pcap, tcp, udp
 
 
 def every_distance(queries, grids):
@@ -45,3 +47,40 @@ def test_too_many_grids_are_sampled_but_common_ones_stay(monkeypatch):
     sampled = Neighbours.fit(read(NORMAL))
     assert len(sampled.grids) == 200 < len(everything.grids)
     assert sampled.counts.max() == everything.counts.max()
+
+
+def web(port, host=b"a.example"):
+    request = b"GET /index.html HTTP/1.1\r\nHost: %b\r\nUser-Agent: curl\r\n\r\n" % host
+    return connection([request, b"HTTP/1.1 200 OK\r\n\r\n", request], sport=port)
+
+
+def secure(port):
+    talk = [o.client_hello(b"a.example"), o.server_hello(), b"\x17\3\3\0\1x"]
+    return connection(talk, sport=port, dport=443)
+
+
+@pytest.fixture(scope="module")
+def score():
+    usual = [frame for port in range(2000, 2005) for frame in (*web(port), *secure(port))]
+    neighbours = Neighbours.fit(heads_of(usual))
+
+    def of(frames, **options):
+        [distance] = neighbours.score(neighbours.encode(read_capture(pcap(frames, **options))[0]))
+        return distance
+
+    return of
+
+
+@pytest.mark.parametrize("flow", [web, secure])
+def test_what_was_not_captured_is_not_odd(score, flow):
+    frames = flow(3000)
+    from_client = [frame for frame in frames if frame[12:16] == frames[0][12:16]]
+    assert score(from_client) == score([f for f in frames if f not in from_client]) == 0
+    assert [score(frames[start:]) for start in range(6)] == [0] * 6
+    assert [snap for snap in range(46, 160) if score(frames, snap=snap)] == []
+
+
+def test_what_was_captured_of_such_a_flow_still_counts(score):
+    assert score(web(3000, b"x7k2q9w4z8v1b6n3.invalid")[3:]) > 5
+    assert score(connection([b"sh", b"$ "], dport=4444)[3:]) > 5
+    assert score([tcp("A")]) > 5  # a probe lacks nothing

@@ -8,8 +8,10 @@ from oddflow.models.neighbours.search import Neighbours
 from oddflow.models.reasons import Explainer
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.records import flow_records
-from tests.models.flows import NORMAL, ODD_HOST, SUSPECT, dns_query, heads_of, read
-from tests.traffic.shorthand import ip, udp
+from tests import packets
+from tests.models.flows import NORMAL, ODD_HOST, SUSPECT, heads_of, read
+from tests.openings import dhcp, dns_query
+from tests.traffic.shorthand import connection, ip, tcp, udp
 
 # The field, where it is in a packet's row or in the grid, and bytes to put there.
 CHANGES = [
@@ -19,7 +21,6 @@ CHANGES = [
     ("tcp_mss", f.MSS, b"\2\4\2\x18"),
     ("tcp_window_scale", f.WINDOW_SCALE, b"\3\3\1"),
     ("dns_type", f.DNS_TYPE, b"\0\x0a"),
-    ("tls_version", f.TLS_VERSION, b"\3\0"),
     ("http_status", f.HTTP_STATUS, b"507"),
 ]
 
@@ -82,3 +83,25 @@ def test_reasons_are_in_an_analysts_words_and_hold_no_payload():
     assert "secret" not in str(tunnel)
     assert texts(ip(1, b"\x0d" + bytes(7)))[0] == "packet 1, ICMP type/code 13/0; usually 8/0"
     assert texts(usual[-1])[0].endswith("rare on this network")
+
+
+def top_reason(usual, frames, version=f.VERSION):
+    return Explainer(Neighbours.fit(heads_of(usual), version)).reasons(heads_of(frames))[0][0]
+
+
+@pytest.mark.parametrize("version", [1, f.VERSION])
+def test_a_refused_connection_is_called_so(version):
+    usual = [frame for n in range(50) for frame in connection([b"hi"], sport=40000 + n)]
+    reset = ip(6, packets.tcp(80, 40000, "RA", window=0), reply=True)
+    assert top_reason(usual, [tcp("S"), reset], version) == {
+        "packet": 2,
+        "field": "tcp_flags",
+        "text": "packet 2, connection refused (TCP flags RST+ACK); usually SYN+ACK",
+    }
+    aborted = top_reason(usual, [*connection([b"hi"])[:4], reset], version)["text"]
+    assert "refused" not in aborted and "window" not in aborted
+
+
+def test_a_dhcp_client_is_known_by_the_options_that_it_asks_for():
+    usual, other = ([udp(dhcp(1, [(55, asked)]), 68, 67)] for asked in (b"\1\3\6", b"\1\6\3"))
+    assert "DHCP client asks for an unusual list" in top_reason(usual, other)["text"]

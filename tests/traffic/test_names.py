@@ -218,7 +218,7 @@ def test_ja4_agrees_with_its_specification():
 @pytest.mark.parametrize("version", [o.QUIC_1, o.QUIC_2])
 def test_a_quic_hello_is_joined_from_shuffled_frames(version):
     first, second = o.browser_initials(NAME, random.Random(version), version)
-    damaged = first[:-1] + bytes([first[-1] ^ 1])
+    damaged = first[:21] + bytes([first[21] ^ 1]) + first[22:]
     for datagrams in ([first, second], [second, damaged, second, first], [first + second]):
         assert only(quic(*datagrams)) == ("quic", NAME.decode())
     assert only(quic(damaged, second), "app_proto", "ja4") == ("quic", None)

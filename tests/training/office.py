@@ -4,7 +4,7 @@ import random
 import struct
 from itertools import count
 
-from tests.models.flows import client_hello, dns_query
+from tests.openings import client_hello, dns_query
 from tests.packets import RAW, ip, pcap, read, tcp, udp
 
 MSS = 1448

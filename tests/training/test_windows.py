@@ -17,7 +17,8 @@ from oddflow.output import result_records
 from oddflow.training import sample as sampling
 from oddflow.training.sample import Sample
 from oddflow.training.train import Trainer, Watcher
-from tests.models.flows import NORMAL, dns_query, heads_of, read
+from tests.models.flows import NORMAL, heads_of, read
+from tests.openings import dns_query
 from tests.traffic.shorthand import pcap, udp
 from tests.training.office import Office, heads
 

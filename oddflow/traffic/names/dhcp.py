@@ -6,6 +6,7 @@ from oddflow.traffic.names.views import returns_view
 _CLIENT_IP, _YOUR_IP, _HARDWARE, _COOKIE_AT, _OPTIONS_AT = 12, 16, 28, 236, 240
 _COOKIE, _ETHERNET = 0x63825363, 0x0106
 _PAD, _HOST_NAME, _REQUESTED_IP, _MESSAGE_TYPE, _FULL_NAME, _END = 0, 12, 50, 53, 81, 255
+_PARAMETERS = 55
 _REQUEST, _ACK, _NAK = 3, 5, 6
 _IN_LABELS = 4  # a flag of the full name
 
@@ -15,15 +16,28 @@ def is_message(message: Bytes) -> bool:
     return u8(message, 0) in (1, 2) and be32(message, _COOKIE_AT) == _COOKIE
 
 
-@returns_view
-def _option(message: Bytes, wanted: int) -> Bytes:
+@inline
+def _find(message: Bytes, wanted: int) -> tuple[int, int]:
+    """Where an option's value starts and stops, or zeros."""
     at = _OPTIONS_AT
     while at < len(message) and u8(message, at) != _END:
         end = at + 1 if u8(message, at) == _PAD else at + 2 + u8(message, at + 1)
         if u8(message, at) == wanted and end <= len(message):
-            return message[at + 2 : end]
+            return at + 2, end
         at = end
-    return message[:0]
+    return 0, 0
+
+
+@returns_view
+def _option(message: Bytes, wanted: int) -> Bytes:
+    start, stop = _find(message, wanted)
+    return message[start:stop]
+
+
+@inline
+def parameters(message: Bytes) -> tuple[int, int]:
+    """The place of the list of options that the client asks for, which tells its system."""
+    return _find(message, _PARAMETERS)
 
 
 @inline
