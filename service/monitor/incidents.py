@@ -82,7 +82,7 @@ class IncidentManager:
         clock: Callable[[], float] = time.time,
     ) -> None:
         self.knowledge = Knowledge.of(None, options.home_net)
-        self._options, self._output_options, self._model, self._clock = (
+        self.options, self._output_options, self._model, self._clock = (
             options,
             outputs,
             model,
@@ -160,6 +160,10 @@ class IncidentManager:
         self._store.prune()
         with self._lock:
             self._suppressions.save_counts()
+
+    @property
+    def rules(self) -> Sequence[Rule]:
+        return self._suppressions.rules
 
     @property
     def home_net(self) -> HomeNet:
@@ -265,10 +269,10 @@ class IncidentManager:
             if (current := self._model()) and current[0] != self.knowledge.model:
                 model, profiles = current[0], current[1].profiles
                 observed = baseline.from_arrays(profiles) if profiles else None
-                self.knowledge = Knowledge.of(observed, self._options.home_net, model)
+                self.knowledge = Knowledge.of(observed, self.options.home_net, model)
 
     def _reopen(self, origin: Origin, ids: Iterator[int]) -> _Source:
-        engine = Engine(self.knowledge, self._options.alerts_a_day, origin.value, ids)
+        engine = Engine(self.knowledge, self.options.alerts_a_day, origin.value, ids)
         policy = self._store.note(f"policy {origin}")
         latest = self._store.latest(origin.value, REOPENED_NS, MAX_REOPENED)
         engine.restore(latest, policy.decode() if policy else None)
