@@ -14,18 +14,19 @@ from oddflow.behaviour.baseline import Baseline, from_arrays
 from oddflow.incidents.engine import Alert, Digest, Engine, Knowledge, Update
 from oddflow.incidents.incident import Incident
 from oddflow.incidents.rules import Rule
-from oddflow.inputs import InputReader
+from oddflow.inputs import Batch, InputReader
 from oddflow.models import folder
 from oddflow.models.results import Results, Thresholds
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.stream import Summary
 
-BATCH_ROWS = 200_000
+GATHERED_ROWS, BATCH_ROWS = 16_384, 200_000
 MAX_INCIDENTS = 20_000  # beyond it, the lowest that were not alerted go
 
 # Scores come before the records that were made after them.
 Traffic = Iterable[Results | pl.DataFrame]
+Judge = Callable[[Heads], Iterable[Results]]
 
 
 @dataclass(frozen=True)
@@ -53,30 +54,48 @@ def hunt_files(
     on_progress: Callable[[Summary], None] = lambda _: None,
 ) -> tuple[Hunt, Summary]:
     HomeNet(options.home_net)  # a typing error should not wait for a long read
-    knowledge, traffic, is_scored = None, options.traffic, False
+    knowledge, snap_bytes = None, 0
     if model:
         card, contents = folder.read(model)
         if contents.profiles:
             knowledge = Knowledge.of(from_arrays(contents.profiles), options.home_net, card.id)
-        traffic, is_scored = replace(traffic, snap_bytes=card.snap_bytes), card.calibrated
-    reader = InputReader(inputs, traffic if is_scored else replace(traffic, snap_bytes=0))
-    judge = _scorer(model, device, options.thresholds) if is_scored and reader.has_packets else None
+        snap_bytes = card.snap_bytes * card.calibrated  # the starter weights flag nothing
+    reader = InputReader(inputs, replace(options.traffic, snap_bytes=snap_bytes))
+    judge = _scorer(model, device, options.thresholds) if snap_bytes and reader.has_packets else None
 
-    def parts() -> Traffic:
-        for heads, records in reader.read(on_progress=on_progress):
-            if judge and len(heads):
-                yield judge(heads)
-            if len(records):
-                yield records
-
-    return hunt(parts(), knowledge, options), reader.summary()
+    traffic = scored(reader.read(on_progress=on_progress), judge)
+    return hunt(traffic, knowledge, options), reader.summary()
 
 
-def _scorer(path: Path | None, device: str, thresholds: Thresholds) -> Callable[[Heads], Results]:
+def scored(batches: Iterable[Batch], judge: Judge | None) -> Traffic:
+    """Heads are gathered, since the models are fastest on many, and records wait for them."""
+    heads: list[Heads] = []
+    records: list[pl.DataFrame] = []
+    rows = 0
+
+    def take() -> Traffic:
+        if judge and heads:
+            yield from judge(Heads.concat(heads))
+        yield from records
+        heads.clear()
+        records.clear()
+
+    for more_heads, more_records in batches:
+        if judge and len(more_heads):
+            heads.append(more_heads)
+        if len(more_records):
+            records.append(more_records)
+        if (rows := rows + len(more_heads) + len(more_records)) >= GATHERED_ROWS:
+            yield from take()
+            rows = 0
+    yield from take()
+
+
+def _scorer(path: Path | None, device: str, thresholds: Thresholds) -> Judge:
     from oddflow.models.model import load  # late: logs need no networks, nor does a gateway
 
     model = load(path, device)
-    return lambda heads: model.judge(heads, thresholds)
+    return lambda heads: [model.judge(heads, thresholds)]
 
 
 def hunt(traffic: Traffic, knowledge: Knowledge | None, options: HuntOptions) -> Hunt:

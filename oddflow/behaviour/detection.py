@@ -103,13 +103,14 @@ def _detect(window: Window, totals: pl.DataFrame, profiles: Profiles) -> Iterato
     is_news = (c("total") >= STRONG_TOTAL) | (c("flows") <= MANY_FLOWS) | (step[0] != step[1])
     found = rows.with_columns(total=total).filter(c("total") >= MIN_TOTAL, is_news).collect()
     place = c("total").rank("ordinal", descending=True).over("time_ns")
-    found = found.filter(place <= MAX_WINDOWS_A_TICK)
+    found = found.filter(place <= MAX_WINDOWS_A_TICK).with_columns(
+        is_own_baseline=profiles.shared_only,
+        **{name: fact for each in detectors for name, fact in each.facts(profiles).items()},
+    )
     for row, example in zip(found.iter_rows(named=True), examples(found), strict=True):
         row["example"] = example
         for detector in detectors:
             if score := row[detector.kind]:
-                usual = {
-                    "usual": row[f"usual_{detector.kind}"],
-                    "compared": profiles.has_fed(detector),
-                }
-                yield Detection(detector, round(score, 3), row | usual)
+                usual, compared = row[f"usual_{detector.kind}"], profiles.has_fed(detector)
+                own = row | {"usual": usual, "compared": compared}
+                yield Detection(detector, round(score, 3), own)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from oddflow.behaviour.tables import Key
-from oddflow.behaviour.windows import Window
+from oddflow.behaviour.windows import Columns, Window
 
 if TYPE_CHECKING:
     from oddflow.behaviour.profiles import Profiles
@@ -56,6 +56,7 @@ class Detector:
     next_step: str
     measure: Measure | None = None
     technique: tuple[str, str] | None = None  # of MITRE ATT&CK
+    facts: Callable[[Profiles], Columns] = lambda _: {}  # from the baseline, for `describe`
     subject: str | None = "host"  # the column of the device that the story is about
     peer: str | None = "peer"  # a subject's evidence about one peer adds up
     fields: Sequence[str] = PAIR_FIELDS  # those that all its flows share

@@ -100,7 +100,7 @@ class Profiles:
 
     def count(self, column: str, by: Sequence[str], where: str | None = None) -> pl.Expr:
         """How many values the column had, in contacts with this row's values in `by`."""
-        contacts = self._usual if column == "client" else self.contacts
+        contacts = self.contacts if by == ("direction",) else self._usual
         return self._cached(
             ("count", column, by, where),
             lambda: _lookup(contacts.filter(where or True), by, c(column).n_unique()).fill_null(0),

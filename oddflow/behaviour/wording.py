@@ -55,6 +55,10 @@ def peer(row: Row) -> str:
     return f"{row['name']} ({row['dest_ip']})" if row["direction"] == "internal" else row["name"]
 
 
+def nobody(row: Row) -> str:
+    return "no other host here had" if row["is_own_baseline"] else "no host here had"
+
+
 def usually(row: Row, amount: str) -> str | None:
     """Nothing, where the baseline had no such activity to compare with."""
     return f"usually at most {amount}" if row["compared"] else None

@@ -84,7 +84,8 @@ def hunt(
     if html:
         from oddflow.report import report
 
-        replace_file(html, report(found, summary, [str(each) for each in inputs]).encode(), PRIVATE)
+        page = report(found, summary, [str(each) for each in inputs], model is not None)
+        replace_file(html, page.encode(), PRIVATE)
 
 
 def _table(incidents: "list[Incident]") -> str:

@@ -73,8 +73,11 @@ class Lead:
             del self.examples[min(reversed(worth), key=worth.__getitem__)]
 
     def ranked(self) -> list[Evidence]:
-        """What happened comes before its context, and the strongest first."""
-        return sorted(self.evidence.values(), key=_order)
+        """What happened, the strongest first, then its context. A detector speaks once of a service."""
+        best: dict[tuple[str, str], Evidence] = {}
+        for each in sorted(self.evidence.values(), key=_order):
+            best.setdefault((detector_of(each).name, each.key.partition(" ")[2]), each)
+        return list(best.values())
 
     @property
     def first(self) -> Evidence:

@@ -153,8 +153,10 @@ def _summary(told: list[Lead], alike: list[Lead], name_of: Callable[[str], str |
 def _sentence(lead: Lead) -> str:
     first, *rest = lead.ranked()
     context = {each.kind: each for each in reversed(rest) if detector_of(each).role is Role.CONTEXT}
-    is_new = context.pop("new_peer", None) and first.direction != "inbound"
-    text = first.text + (", which no host here had used" if is_new else "")
+    context.pop(first.kind, None)
+    text, new_peer = first.text, context.pop("new_peer", None)
+    if new_peer and first.direction != "inbound":
+        text += f", which {str(new_peer.usual).partition(' that ')[0]}"
     return "; ".join(filter(None, [text, first.usual, *(each.usual for each in context.values())]))
 
 

@@ -11,6 +11,7 @@ from oddflow.behaviour.activity import INTERNAL
 from oddflow.behaviour.detector import Detector, Role, Row
 from oddflow.behaviour.pairs import PAIRS
 from oddflow.behaviour.profiles import Profiles
+from oddflow.behaviour.windows import Columns
 from oddflow.traffic.protocols import TCP
 
 c = pl.col
@@ -21,18 +22,25 @@ _TRIED = _CONVERSED | (c("flows") >= 3)
 _IS_RENUMBERED = (c("owner_heard_ns") <= c("first_ns")).fill_null(False)
 
 
+def _of_the_server(profiles: Profiles) -> Columns:
+    return {
+        "users": profiles.count("client", by=("server", "service"), where="served"),
+        "only_a_client": profiles.knows(client="server") & ~profiles.knows("server", where="served"),
+    }
+
+
 def _first_use(profiles: Profiles) -> pl.Expr:
-    users = profiles.count("client", by=("server", "service"), where="served")
+    users, only_a_client = _of_the_server(profiles).values()
     share = users / max(profiles.hosts - 1, 1)
     strength = (
         pl.when(users > 0)  # the fewer hosts use it, the more it is theirs alone
         .then(6.5 * (2 - 2 * share).clip(0, 1) / users.sqrt())
         .when(_knows_server(profiles))
         .then(3)
+        .when(only_a_client)
+        .then(7)
         .when(profiles.knows("server", where="served"))
         .then(4)
-        .when(profiles.knows(client="server"))
-        .then(7)  # a host that only ever was a client begins to serve
         .otherwise(3)
     )
     # A session says most. A datagram or a refusal says less, and an unanswered datagram nothing.
@@ -59,7 +67,11 @@ def _describe_first_use(row: Row) -> tuple[str, str | None]:
     text = f"{verb} {wording.service(row)} for the first time on {wording.peer(row)}"
     if row["owner"]:
         return text, f"only {row['owner']} used that service there"
-    return text, "few or no other hosts used that service there"
+    if row["users"]:
+        return text, f"only {wording.counted(row['users'], 'other host')} used that service there"
+    if row["only_a_client"]:
+        return text, "that host had never served anything"
+    return text, f"{wording.nobody(row)} used that service there"
 
 
 FIRST_USE = Detector(
@@ -68,6 +80,7 @@ FIRST_USE = Detector(
     role=Role.CHANGE,
     window=PAIRS,
     score=_first_use,
+    facts=_of_the_server,
     describe=_describe_first_use,
     next_step="Check who logged in on the server at that time, and whether they should have.",
     technique=("T1021", "Remote Services"),
@@ -93,7 +106,7 @@ NEW_PEER = Detector(
     score=_new_peer,
     describe=lambda row: (
         f"talked over {wording.service(row)} with {wording.peer(row)}",
-        "no host here had used " + ("that domain" if row["domain"] else "that address"),
+        f"{wording.nobody(row)} used that {'domain' if row['peer'] == row['domain'] else 'address'}",
     ),
     next_step="Check the age and the owner of that domain or address.",
 )
@@ -115,7 +128,7 @@ NEW_SERVICE = Detector(
     score=_new_service,
     describe=lambda row: (
         f"talked over {wording.service(row)} with {wording.peer(row)}",
-        f"the baseline had no {row['direction']} traffic on {wording.port(row)}",
+        f"{wording.nobody(row)} {row['direction']} traffic on {wording.port(row)}",
     ),
     next_step="Find out which program uses that port.",
     technique=("T1571", "Non-Standard Port"),

@@ -1,64 +1,13 @@
-"""Seeded flows of an invented office, attacks on it, and the orders in which flows arrive."""
-
-import ipaddress
+"""Seeded flow records of an invented office. They have no names, so they are the harder case."""
 
 import numpy as np
+import polars as pl
 
-from oddflow.models.hosts.habits import HabitLearner
-from oddflow.models.hosts.watch import HostWatch
-from oddflow.traffic.heads import FLOW, PROVISIONAL, REVISED
-from oddflow.traffic.protocols import ICMP, ICMPV6, TCP, UDP
+from oddflow.traffic.protocols import ICMP, TCP, UDP
+from tests.behaviour.flows import DAY, HOUR, beats, evenly, flows, together
 
-DAY, HOUR = 86_400, 3600
-EPOCH = 20_000 * DAY
 RESOLVER, SERVER, MONITOR, BACKUP = "10.0.0.2", "10.0.0.3", "10.0.0.4", "10.0.0.5"
 SITES = 20_000
-
-
-def number(address):
-    """An address as the two integers of its bytes. IPv4 has only the second."""
-    return divmod(int(ipaddress.ip_address(address)), 1 << 64)
-
-
-def _place(address, count):
-    """Takes an address, or an address and offsets from it."""
-    base, offsets = (address, 0) if isinstance(address, str) else address
-    high, low = number(base)
-    words = np.zeros((count, 2), ">u8")
-    low = np.uint64(low) + np.asarray(offsets, np.uint64)
-    words[:, 0], words[:, 1] = (high, low) if high else (low << np.uint64(32), 0)
-    return words.view(np.uint8), 6 if high else 4
-
-
-def flows(times, source, dest, port, proto=TCP, answered=True, **fields):
-    """One flow at each of the times, which are seconds after EPOCH. ICMP's port is its type."""
-    made = np.zeros(len(times), FLOW)
-    made["start_ns"] = EPOCH * 10**9 + (np.asarray(times) * 1e9).astype(np.int64)
-    made["src_ip"], made["ip_version"] = _place(source, len(made))
-    made["dest_ip"], _ = _place(dest, len(made))
-    made["proto"], made["answered"] = proto, answered
-    made["packets"] = np.where(made["answered"], 8 if proto == TCP else 2, 1)
-    if proto in (ICMP, ICMPV6):
-        made["src_port"] = port
-    else:
-        made["src_port"], made["dest_port"] = 40_000 + np.arange(len(made)) % 20_000, port
-    for name, value in fields.items():
-        made[name] = value
-    return made
-
-
-def together(*parts):
-    joined = np.concatenate(parts, dtype=FLOW)
-    return joined.take(np.argsort(joined["start_ns"], kind="stable"))
-
-
-def evenly(count, seconds, start=0.0):
-    return start + np.arange(count) * seconds / count
-
-
-def beats(rng, count, period, jitter=0.0, start=0.0):
-    """Each sleep is the period, give or take a share of it."""
-    return start + np.cumsum(period * rng.uniform(1 - jitter, 1 + jitter, count))
 
 
 def _working_hours(rng, count):
@@ -84,7 +33,7 @@ def _browsing(rng, source, ipv6_source, sites, zeal):
     )
     site %= SITES
     lookups = times[rng.random(len(times)) < 0.8] - 0.02
-    made = [flows(lookups, source, RESOLVER, 53, UDP)]
+    made = [flows(lookups, source, RESOLVER, 53, UDP, app_proto="dns")]
     connections = rng.geometric(0.6, len(times))
     times = np.repeat(times, connections) + rng.exponential(0.1, connections.sum())
     site = np.repeat(site, connections)
@@ -108,7 +57,7 @@ def _desktop(rng, index, sites, zeal):
     pool = rng.integers(1 << 24, size=4)[(clock // (6 * HOUR)).astype(int)]
     moving = rng.integers(250, size=24)[(cloud // HOUR).astype(int)]
     made += [
-        flows(clock, source, ("129.0.0.0", pool), 123, UDP),
+        flows(clock, source, ("129.0.0.0", pool), 123, UDP, app_proto="ntp"),
         flows(cloud, source, ("52.1.1.0", moving), 443),
         flows(_all_day(rng, 300), source, "52.2.2.2", 993),
         flows(_all_day(rng, 4 * HOUR), source, "52.3.3.3", 443),
@@ -160,57 +109,4 @@ def office(seed, day, desktops=50):
     parts = _servers(rng, desktops)
     for index, zeal in enumerate(lasting.lognormal(0, 0.6, count)):
         parts += _desktop(rng, index, sites, zeal)
-    made = together(*parts)
-    made["start_ns"] += day * DAY * 10**9
-    return made
-
-
-def between(made, start, stop):
-    seconds = made["start_ns"] / 1e9 - EPOCH
-    return made[(start <= seconds) & (seconds < stop)]
-
-
-def as_on_a_tap(made):
-    """A flow that stays open comes after 2 s, and again after 2 minutes."""
-    is_open = (made["proto"] != TCP) | (made["answered"] == 0)
-    first, again = made.copy(), made[is_open]
-    first["stage"][is_open], again["stage"] = PROVISIONAL, REVISED
-    times = np.concatenate([first["start_ns"] + is_open * 2e9, again["start_ns"] + 120e9])
-    return np.concatenate([first, again], dtype=FLOW).take(np.argsort(times, kind="stable"))
-
-
-def as_from_a_file(made, rng):
-    is_open = (made["proto"] != TCP) | (made["answered"] == 0)
-    delays = np.where(is_open, rng.uniform(120, 180, len(made)), rng.exponential(2, len(made)))
-    return made.take(np.argsort(made["start_ns"] + delays * 1e9))
-
-
-def learn(made):
-    learner = HabitLearner()
-    learner.add(made)
-    return learner.habits()
-
-
-def watch(habits, made, batch=4096):
-    """Every finding, with those of a last lull."""
-    watcher = habits if isinstance(habits, HostWatch) else HostWatch(habits)
-    found = []
-    for at in range(0, len(made), batch):
-        found += watcher.observe(made[at : at + batch])
-    while more := watcher.flush():
-        found += more
-    return found
-
-
-def incidents(found):
-    """The findings of each detector and subject."""
-    grouped = {}
-    for one in found:
-        subject = one.detector, one.src_ip, one.dest_ip, one.proto, one.dest_port
-        grouped.setdefault(subject, []).append(one)
-    return grouped
-
-
-def spoofed(rng, times, dest=SERVER, sources=1 << 30):
-    senders = "64.0.0.0", rng.integers(sources, size=len(times))
-    return flows(times, senders, dest, 443, TCP, False)
+    return together(*parts).with_columns(pl.col("time_ns", "start_ns", "end_ns") + day * DAY * 10**9)
