@@ -120,7 +120,9 @@ def speed(seed):
     ):
         started, used = time.perf_counter(), time.process_time()
         work(records)
-        rates = (len(records) / t for t in (time.perf_counter() - started, time.process_time() - used))
+        rates = (
+            len(records) / t for t in (time.perf_counter() - started, time.process_time() - used)
+        )
         print("{}: {:,.0f} flows a second, {:,.0f} a CPU second".format(name, *rates))
 
 

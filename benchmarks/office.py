@@ -109,4 +109,6 @@ def office(seed, day, desktops=50):
     parts = _servers(rng, desktops)
     for index, zeal in enumerate(lasting.lognormal(0, 0.6, count)):
         parts += _desktop(rng, index, sites, zeal)
-    return together(*parts).with_columns(pl.col("time_ns", "start_ns", "end_ns") + day * DAY * 10**9)
+    return together(*parts).with_columns(
+        pl.col("time_ns", "start_ns", "end_ns") + day * DAY * 10**9
+    )

@@ -3,7 +3,7 @@
     python -m benchmarks.sites ../shared/sites [SITE]... [--models DIR] [--verbose]
 
 A site is a folder with a `site.json` that names its home network, the traffic to learn from, a
-quiet period, and files that each hold one labelled attack. Every alert in the quiet period is false.
+quiet period, and files that each hold one labelled attack. Any alert in the quiet period is false.
 """
 
 import argparse

@@ -61,7 +61,9 @@ def hunt_files(
             knowledge = Knowledge.of(from_arrays(contents.profiles), options.home_net, card.id)
         snap_bytes = card.snap_bytes * card.calibrated  # the starter weights flag nothing
     reader = InputReader(inputs, replace(options.traffic, snap_bytes=snap_bytes))
-    judge = _scorer(model, device, options.thresholds) if snap_bytes and reader.has_packets else None
+    judge = (
+        _scorer(model, device, options.thresholds) if snap_bytes and reader.has_packets else None
+    )
 
     traffic = scored(reader.read(on_progress=on_progress), judge)
     return hunt(traffic, knowledge, options), reader.summary()

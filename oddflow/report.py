@@ -24,7 +24,9 @@ def report(found: Hunt, summary: Summary, inputs: Sequence[str], has_model: bool
     start, end = min(times, default=datetime.min), max(times, default=datetime.min)
 
     def percent(time: datetime) -> float:
-        return round(100 * (time - start).total_seconds() / max((end - start).total_seconds(), 1), 2)
+        return round(
+            100 * (time - start).total_seconds() / max((end - start).total_seconds(), 1), 2
+        )
 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {
@@ -50,7 +52,9 @@ def _bars(incident: Incident) -> list[tuple[float, float]]:
     """Where each step of its timeline lies, and how high it is, both in percent."""
     steps = incident.timeline
     by_bytes = incident.detectors[0] in ("upload", "long_connection")
-    values = [step.bytes_toserver + step.bytes_toclient if by_bytes else step.flows for step in steps]
+    values = [
+        step.bytes_toserver + step.bytes_toclient if by_bytes else step.flows for step in steps
+    ]
     if sum(map(bool, values)) < 3:
         return []
     length = steps[-1].time - steps[0].time

@@ -29,6 +29,7 @@ MAX_CONTACTS = 1 << 20
 MAX_PAIRS, MAX_TOTALS = 1 << 18, 1 << 16  # rows of the pairs' window, and of each other one
 BATCH_RECORDS = 50_000  # gathered before they are merged into those tables
 SLOT_NS = 4 * HOUR  # of a key's windows in one slot, only the highest is kept
+MIN_HEIGHT = 0.25  # a window is kept if a measure reaches this share of its floor
 MAX_PAUSE_NS = 15 * MINUTE  # a longer silence lies between recordings
 # Beside its totals, a stored window has these columns of its latest flow.
 _OF_THE_FLOW = (
@@ -90,8 +91,11 @@ class Baseline:
         rows = self._activity.of_records(on_ticks(records)).with_columns(rule=pl.lit(None, str))
         self._add_contacts(rows)
         for window, totals in self._windows.items():
-            if len(found := totals.add(rows)):
-                self._add_totals(window, found, totals.names)
+            measures = [d.measure for d in DETECTORS if d.window is window and d.measure]
+            height = pl.max_horizontal(0, *(each.value / each.floor for each in measures))
+            # Every pair is needed, to replay what was new.
+            if len(found := totals.add(rows, (height > MIN_HEIGHT) | (window is PAIRS))):
+                self._add_totals(window, found.with_columns(height=height), totals.names)
 
     def _add_contacts(self, rows: pl.DataFrame) -> None:
         new = rows.filter(c("pkts_toserver") > 0).with_columns(
@@ -113,12 +117,8 @@ class Baseline:
         self._contacts = contacts.select(CONTACTS.names())
 
     def _add_totals(self, window: Window, found: pl.DataFrame, names: list[str]) -> None:
-        measures = [d.measure for d in DETECTORS if d.window is window and d.measure]
-        height = pl.max_horizontal(0, *(measure.value / measure.floor for measure in measures))
-        found = found.with_columns(height=height, slot=c("window_ns") // SLOT_NS)
-        if window is not PAIRS:  # every pair is needed, to replay what was new
-            found = found.filter(c("height") > 0.25)
-        found = found.select(*_OF_THE_FLOW, *names, "key", "slot", "height")
+        slot = c("window_ns") // SLOT_NS
+        found = found.select(*_OF_THE_FLOW, *names, "key", "height", slot=slot)
         rows = pl.concat([self._totals.get(window.name, found.clear()), found], how="diagonal")
         order = "last_ns" if window is PAIRS else ["height", "last_ns"]
         rows = rows.sort(order, maintain_order=True).unique(["key", "slot"], keep="last")

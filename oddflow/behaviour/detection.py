@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import polars as pl
@@ -10,7 +11,7 @@ import polars as pl
 from oddflow.behaviour.activity import Activity, locate
 from oddflow.behaviour.detector import MAX_SCORE, Detector, Role, Row
 from oddflow.behaviour.detectors import DETECTORS, WINDOWS
-from oddflow.behaviour.examples import examples
+from oddflow.behaviour.examples import MAX_EXAMPLES, examples
 from oddflow.behaviour.profiles import Observed, Profiles
 from oddflow.behaviour.windows import Totals, Window
 
@@ -53,10 +54,30 @@ class Detectors:
                 continue
             rows = self.activity.of_scores(rows) if of_scores else self.activity.of_records(rows)
             rows = rows.with_columns(rule=rule_of(rows))
-            for window, totals in self._totals.items():
-                if window.of_scores == of_scores and _running(window, self.activity.profiles):
-                    found += _detect(window, totals.add(rows), self.activity.profiles)
+            for window in self._totals:
+                if window.of_scores == of_scores:
+                    found += self._count(window, rows)
         return sorted(found, key=lambda detection: detection.row["time_ns"])
+
+    def _count(self, window: Window, activity: pl.DataFrame) -> Iterator[Detection]:
+        profiles, totals = self.activity.profiles, self._totals[window]
+        if not (detectors := _running(window, profiles)):
+            return
+        measures = [detector.measure for detector in detectors]
+        may_score = pl.any_horizontal(m.value > m.floor if m else pl.lit(True) for m in measures)
+        found = _scored(detectors, totals.add(activity, may_score), profiles)
+        if found.is_empty():
+            return
+        rows = totals.rows_of(found, activity)
+        if window.listed:
+            values = pl.lit(activity[window.listed]).implode().list.gather(rows)
+            found = found.with_columns(listed=values)
+        # A window that has had many flows has its examples already, so the latest is enough.
+        wanted = pl.when(c("flows_before") < MANY_FLOWS * 4).then(MAX_EXAMPLES).otherwise(1)
+        rows = found.select(pl.lit(rows).list.tail(wanted)).to_series()
+        yield from _detections(
+            detectors, found, activity[rows.explode()], rows.list.len(), profiles
+        )
 
 
 def _running(window: Window, profiles: Profiles) -> list[Detector]:
@@ -80,14 +101,16 @@ def detect_stored(observed: Observed, profiles: Profiles) -> list[Detection]:
             # Who spoke when is not kept, so any stranger may be a host with a new address.
             stranger = c("owner").is_not_null() & ~profiles.knows("client")
             rows = rows.with_columns(owner_heard_ns=pl.when(stranger).then(0))
-            found += _detect(window, rows.sort("last_ns", "flow_id"), profiles)
+            detectors = _running(window, profiles)
+            rows = _scored(detectors, rows.sort("last_ns", "flow_id"), profiles)
+            found += _detections(detectors, rows, rows, [1] * len(rows), profiles)
     return sorted(found, key=lambda detection: detection.row["time_ns"])
 
 
-def _detect(window: Window, totals: pl.DataFrame, profiles: Profiles) -> Iterator[Detection]:
-    detectors = _running(window, profiles)
+def _scored(detectors: list[Detector], totals: pl.DataFrame, profiles: Profiles) -> pl.DataFrame:
+    """The totals that are worth a report, with each detector's score."""
     if totals.is_empty() or not detectors:
-        return
+        return totals.clear()
     rows = totals.lazy()
     for detector in detectors:
         score = detector.score(profiles).cast(pl.Float64).fill_nan(0).fill_null(0)
@@ -103,12 +126,23 @@ def _detect(window: Window, totals: pl.DataFrame, profiles: Profiles) -> Iterato
     is_news = (c("total") >= STRONG_TOTAL) | (c("flows") <= MANY_FLOWS) | (step[0] != step[1])
     found = rows.with_columns(total=total).filter(c("total") >= MIN_TOTAL, is_news).collect()
     place = c("total").rank("ordinal", descending=True).over("time_ns")
-    found = found.filter(place <= MAX_WINDOWS_A_TICK).with_columns(
+    return found.filter(place <= MAX_WINDOWS_A_TICK).with_columns(
         is_own_baseline=profiles.shared_only,
         **{name: fact for each in detectors for name, fact in each.facts(profiles).items()},
     )
-    for row, example in zip(found.iter_rows(named=True), examples(found), strict=True):
-        row["example"] = example
+
+
+def _detections(
+    detectors: list[Detector],
+    found: pl.DataFrame,
+    flows: pl.DataFrame,
+    counts: Iterable[int],
+    profiles: Profiles,
+) -> Iterator[Detection]:
+    """Each row that was found has so many of the flows as its examples."""
+    shown = iter(examples(flows))
+    for row, count in zip(found.iter_rows(named=True), counts, strict=True):
+        row["examples"] = list(islice(shown, count))
         for detector in detectors:
             if score := row[detector.kind]:
                 usual, compared = row[f"usual_{detector.kind}"], profiles.has_fed(detector)

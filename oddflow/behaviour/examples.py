@@ -16,6 +16,7 @@ from oddflow.records import complete
 from oddflow.traffic.names.protocols import APP_PROTOS
 from oddflow.traffic.records import address_texts
 
+MAX_EXAMPLES = 8  # of one incident
 _COPIED = ("flow_id", "start_ns", "proto", "src_port", "dest_port", "answered", "midstream")
 _OF_A_RECORD = (
     "duration",

@@ -10,7 +10,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from oddflow.behaviour.tables import SECOND, Key, Table, hashed
 
@@ -20,8 +22,8 @@ if TYPE_CHECKING:
 TICK_NS = 5 * SECOND  # detectors look at their windows this often
 
 Columns = Mapping[str, pl.Expr]
+Matrix = NDArray[np.int64]
 c = pl.col
-_SCRATCH = ("row", "repeated", "ends_tick")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +32,9 @@ class Window:
     key: Key
     length_ns: int
     where: Callable[[Profiles], pl.Expr]  # the rows of activity that count
-    sums: Callable[[Profiles], Columns] = lambda _: {}  # whole numbers, so that they are exact
+    sums: Callable[[Profiles], Columns] = (
+        lambda _: {}
+    )  # whole numbers, like the maxima, so that they are exact
     maxima: Columns = field(default_factory=dict)
     listed: str | None = (
         None  # a column whose values an incident lists, so that a search finds them
@@ -55,51 +59,68 @@ class Totals:
         sums = {name: c(name) for name in ("flows", "sent", "received")}
         sums |= self._window.sums(profiles)
         self._sums = {name: value.cast(pl.Int64).fill_null(0) for name, value in sums.items()}
-        self._maxima = {"first_ns": -c("start_ns"), "last_ns": c("end_ns"), **self._window.maxima}
+        maxima = {"first_ns": -c("start_ns"), "last_ns": c("end_ns"), **self._window.maxima}
+        self._maxima = {name: value.cast(pl.Int64).fill_null(0) for name, value in maxima.items()}
         self.names = [*self._sums, *self._maxima]
 
-    def add(self, activity: pl.DataFrame) -> pl.DataFrame:
-        """For each key and tick, its last row, with the window's totals in place of its own.
+    def add(self, activity: pl.DataFrame, wanted: pl.Expr) -> pl.DataFrame:
+        """For each key and tick whose totals are `wanted`, its last row, with those totals.
 
         `key` and `window_ns`, the time at which the window began, tell the windows apart.
         """
-        rows = activity.filter(self._where)
+        rows = self._counted(activity, "time_ns", **self._sums, **self._maxima)
         if rows.is_empty():
             return rows
-        key = hashed([*self._window.key, "rule"])
-        batch = rows.select("time_ns", key=key, **self._sums, **self._maxima).with_row_index("row")
-        both = self._table.before(batch.with_columns(window_ns=pl.lit(None, pl.Int64)))
+        both = self._table.before(rows.with_columns(window_ns=pl.lit(None, pl.Int64)))
         totals = self._accumulate(both)
         changes = c("key").ne_missing(c("key").shift(-1))
-        self._table.put(
-            totals.filter(changes).with_columns(repeated=c("flows") > 1).select(pl.exclude("row"))
-        )
-        ends_tick = changes | (c("time_ns") != c("time_ns").shift(-1))
-        totals = totals.with_columns(-c("first_ns"), ends_tick=ends_tick | c("row").is_null())
-        if listed := self._window.listed:
-            values = pl.lit(rows[listed]).gather(c("row"))
-            listing = totals.select("ends_tick", listed=values)
-            ticks = listing.group_by(c("ends_tick").cum_sum(reverse=True), maintain_order=True)
-            totals = totals.filter("ends_tick").with_columns(ticks.agg("listed")["listed"])
-        totals = totals.filter("ends_tick").with_columns(
-            flows_before=pl.when(c("key") == c("key").shift()).then(c("flows").shift()).otherwise(0)
-        )
-        totals = totals.drop_nulls("row").sort("row")
-        return rows[totals["row"]].with_columns(totals.select(pl.exclude(_SCRATCH)))
+        last = totals.filter(changes).with_columns(repeated=c("flows") > 1)
+        self._table.put(last.drop("row"))
+        ends_tick = changes | (c("time_ns") != c("time_ns").shift(-1)) | c("row").is_null()
+        before = pl.when(c("key") == c("key").shift()).then(c("flows").shift()).otherwise(0)
+        totals = totals.filter(ends_tick).with_columns(-c("first_ns"), flows_before=before)
+        totals = totals.filter(c("row").is_not_null(), wanted).sort("row")
+        return activity[totals["row"]].with_columns(totals.select(pl.exclude("row", "repeated")))
+
+    def rows_of(self, totals: pl.DataFrame, activity: pl.DataFrame) -> pl.Series:
+        """For each row of totals, the numbers of the rows of activity that its tick added."""
+        ticks = totals.select("key", "time_ns")
+        rows = self._counted(activity, "time_ns").join(ticks, on=ticks.columns, how="semi")
+        lists = rows.group_by(ticks.columns).agg(c("row").sort())
+        return ticks.join(lists, on=ticks.columns, how="left", maintain_order="left")["row"]
+
+    def _counted(self, activity: pl.DataFrame, *names: str, **values: pl.Expr) -> pl.DataFrame:
+        rows = activity.lazy().with_row_index("row").filter(self._where)
+        key = hashed([*self._window.key, "rule"])
+        return rows.select("row", *names, key=key, **values).collect(engine="in-memory")
 
     def _accumulate(self, rows: pl.DataFrame) -> pl.DataFrame:
         time, length = c("time_ns"), self._window.length_ns
         is_fresh = c("key").ne_missing(c("key").shift()) | ((time - time.shift()).abs() > length)
         since = pl.when(is_fresh).then(pl.coalesce("window_ns", time)).forward_fill()
-        rows = rows.with_columns(window_ns=since + (time - since).clip(0) // length * length)
-        rows = rows.with_columns(opens=is_fresh | (c("window_ns") != c("window_ns").shift()))
-        rows = rows.with_columns(run=c("opens").cum_sum().set_sorted())
+        rows = rows.with_columns(since=since, fresh=is_fresh).with_columns(
+            window_ns=c("since") + (time - c("since")).clip(0) // length * length
+        )
+        opens = rows.select(c("fresh") | (c("window_ns") != c("window_ns").shift())).to_series()
+        sums, maxima = (rows.select(list(names)).to_numpy() for names in (self._sums, self._maxima))
+        running = _running(opens.to_numpy(), sums, maxima)
+        return rows.drop("since", "fresh").with_columns(
+            pl.Series(name, column) for name, column in zip(self.names, running, strict=True)
+        )
 
-        def running(column: pl.Expr) -> pl.Expr:
-            total = column.cum_sum()
-            return total - pl.when("opens").then(total - column).forward_fill()
 
-        return rows.with_columns(
-            *(running(c(name)).alias(name) for name in self._sums),
-            *(c(name).cum_max().over("run") for name in self._maxima),
-        ).drop("opens", "run")
+def _running(opens: NDArray[np.bool_], sums: Matrix, maxima: Matrix) -> list[Matrix]:
+    """Each column's total or maximum so far, begun again at each row that opens a window."""
+    window = np.cumsum(opens) - 1
+    first = np.flatnonzero(opens)
+    totals = [np.cumsum(column) for column in sums.T]
+    for total, column in zip(totals, sums.T, strict=True):
+        total -= (total[first] - column[first])[window]
+    # Complex numbers compare by their real part first. Measured from the window's first value,
+    # a time keeps its precision.
+    highest = []
+    for column in maxima.T:
+        base = column[first][window]
+        rise = np.maximum.accumulate(window + 1j * (column - base)).imag
+        highest.append(base + rise.astype(np.int64))
+    return [*totals, *highest]

@@ -13,8 +13,16 @@ from oddflow.behaviour.detector import Role
 from oddflow.behaviour.detectors import BY_KIND
 from oddflow.behaviour.tables import DAY, HOUR
 from oddflow.incidents.incident import Evidence, Incident
-from oddflow.incidents.leads import COUNTS, Lead, detector_of, evidence_of, nanoseconds
-from oddflow.incidents.story import MAX_HOSTS, MAX_LISTED, NOTABLE, Story
+from oddflow.incidents.leads import (
+    COUNTS,
+    NOTABLE,
+    Lead,
+    detector_of,
+    evidence_of,
+    is_generic,
+    nanoseconds,
+)
+from oddflow.incidents.story import MAX_HOSTS, MAX_LISTED, Story
 
 IDLE_NS = HOUR  # an incident whose first lead has been quiet so long takes no new ones
 MAX_OPEN_LEADS = 50_000  # beyond it, the weakest half close
@@ -59,7 +67,8 @@ class Aggregator:
         left = self._stories.get(lead)
         story = self._place(lead, company, now)
         added = (max(lead.count(name) - old, 0) for name, old in zip(COUNTS, before, strict=True))
-        story.add_traffic(detection.row["last_ns"], added)
+        if not is_generic(lead.first) or story.leads == [lead]:
+            story.add_traffic(detection.row["last_ns"], added)
         _list(story, detection)
         changed = [story, left, *map(self._stories.get, rescored)]
         stories = [each for each in dict.fromkeys(changed) if each]

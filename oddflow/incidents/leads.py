@@ -11,14 +11,15 @@ from typing import Any
 from oddflow.behaviour.detection import Detection
 from oddflow.behaviour.detector import Detector, Role
 from oddflow.behaviour.detectors import BY_KIND
+from oddflow.behaviour.examples import MAX_EXAMPLES
 from oddflow.incidents.incident import Evidence
 from oddflow.models.results import DETECTORS as MODELS
 from oddflow.traffic.protocols import WITH_PORTS
 from oddflow.traffic.records import PROTOCOL_NAMES
 
 MAX_EVIDENCE = 24  # of one lead. The weakest goes first.
-MAX_EXAMPLES = 8
 HARMLESS_SCORE = 1.0
+NOTABLE = 3.0  # a weaker lead is left out of the story
 COUNTS = ("flows", "bytes_toserver", "bytes_toclient")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -59,7 +60,8 @@ class Lead:
             self._counted.pop(weakest, None)
         self.active_ns = detection.row["time_ns"]
         self.ends_ns = max(self.ends_ns, window_ns + detection.detector.window.length_ns)
-        self.add_example(detection.row["example"])
+        for example in detection.row["examples"]:
+            self.add_example(example)
 
     def add_example(self, example: dict[str, Any]) -> None:
         """Keeps the first flow of each address and port, then the oddest, then the earliest."""
@@ -73,7 +75,7 @@ class Lead:
             del self.examples[min(reversed(worth), key=worth.__getitem__)]
 
     def ranked(self) -> list[Evidence]:
-        """What happened, the strongest first, then its context. A detector speaks once of a service."""
+        """The strongest first, and context last. Of each service, a detector's best stands."""
         best: dict[tuple[str, str], Evidence] = {}
         for each in sorted(self.evidence.values(), key=_order):
             best.setdefault((detector_of(each).name, each.key.partition(" ")[2]), each)
@@ -114,7 +116,14 @@ _PLACES = {kind: place for place, kind in enumerate(BY_KIND)}
 
 
 def _order(evidence: Evidence) -> tuple[bool, float, int]:
-    return detector_of(evidence).role is Role.CONTEXT, -evidence.score, _PLACES[evidence.kind]
+    # "An odd flow" says less than "a beacon", unless the beacon is faint.
+    score = min(evidence.score, NOTABLE) if is_generic(evidence) else evidence.score
+    return detector_of(evidence).role is Role.CONTEXT, -score, _PLACES[evidence.kind]
+
+
+def is_generic(evidence: Evidence) -> bool:
+    """The flow models say that flows are odd, and not what they are."""
+    return evidence.detector in MODELS
 
 
 def _ends(example: dict[str, Any]) -> tuple[str, int | None]:
@@ -134,8 +143,8 @@ def evidence_of(detection: Detection) -> Evidence:
     if row["proto"] not in WITH_PORTS:
         shared.pop("dest_port", None)
     inbound = row["direction"] == "inbound"
-    of_peer = detector.peer or "dest_port" in detector.fields
-    parts = [row["service"] if of_peer else None, None if detector.peer else shared.get("dest_ip")]
+    service = row["service"] if "dest_port" in detector.fields else None
+    parts = [service, None if detector.peer else shared.get("dest_ip")]
     name = detector.name
     if name == "flow_models":
         name = max(MODELS, key=lambda model: row[f"sum_{model}"])

@@ -18,9 +18,9 @@ from oddflow.incidents.aggregation import Aggregator
 from oddflow.incidents.leads import detector_of
 from oddflow.incidents.story import SEVERE, Story
 
-# A detector may alert once a day in the replay, and twice besides, so that one attack in the
+# A detector may alert once a day in the replay, and once besides, so that one attack in the
 # baseline changes nothing.
-ALLOWED, ALLOWED_A_DAY = 2, 1
+ALLOWED, ALLOWED_A_DAY = 1, 1
 FOLDS = 4
 MARGIN = 0.5
 MAX_NOISE = 5.0
@@ -34,10 +34,11 @@ class Calibration(NamedTuple):
 
 def calibrate(observed: Observed, home: HomeNet) -> Calibration:
     """Judges what began in each part of the baseline's second half by all the rest."""
-    minutes = observed.contacts.select(c("first_ns").append(c("last_ns")) // MINUTE).unique()
-    if len(minutes) < 2 * FOLDS:
+    starts = [rows["start_ns"] for rows in observed.totals.values() if "start_ns" in rows]
+    minutes = pl.concat([observed.contacts["first_ns"], *starts]).drop_nulls() // MINUTE
+    times = minutes.unique().sort() * MINUTE  # those in which the baseline was recording
+    if len(times) < 2 * FOLDS:
         return Calibration({}, ALERTING_SCORE)
-    times = minutes.to_series().sort() * MINUTE
     edges = [times[len(times) * part // (2 * FOLDS)] for part in range(FOLDS, 2 * FOLDS)]
     found: list[Detection] = []
     for start, end in pairwise([*edges, times[-1] + MINUTE]):

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from typing import Any, TypeVar
 
-from oddflow.behaviour.detector import Role
+from oddflow.behaviour.detector import ALERTING_SCORE, Role
+from oddflow.behaviour.examples import MAX_EXAMPLES
 from oddflow.behaviour.tables import SECOND
 from oddflow.incidents.incident import Activity, Evidence, Incident, Technique, Verdict
-from oddflow.incidents.leads import COUNTS, MAX_EXAMPLES, Lead, detector_of, time_of
+from oddflow.incidents.leads import COUNTS, NOTABLE, Lead, detector_of, is_generic, time_of
 from oddflow.incidents.signatures import SIGNATURES
 
 SEVERE, SERIOUS = 12.0, 7.0  # the ranks at which severities 1 and 2 begin
-NOTABLE = 3.0  # a weaker lead is left out of the story
 # Each other kind of lead adds this share of its score above that, and all together this at most.
 OTHER_SHARE, MAX_BONUS = 0.4, 2.0
 MAX_LEADS_TOLD, MAX_REASONS, MAX_HOSTS, MAX_LISTED, MAX_STEPS = 12, 12, 100, 1024, 240
@@ -66,8 +67,8 @@ class Story:
 
     def tell(self, name_of: Callable[[str], str | None], **context: Any) -> Incident:
         """`name_of` gives a device's own name. `context` has the origin and the model."""
-        top = self.leads[0]
-        told = [lead for lead in self.leads if lead.score >= min(NOTABLE, top.score / 2)]
+        told = [lead for lead in self.leads if lead.score >= min(NOTABLE, self.leads[0].score / 2)]
+        top, *_ = told = sorted(told, key=lambda lead: -_telling(lead))
         evidence = [each for lead in told[:MAX_LEADS_TOLD] for each in lead.ranked()]
         first = evidence[0]
         # The fields are those of the event in the title, whichever hosts took part in it.
@@ -113,7 +114,7 @@ class Story:
             not_alerted=None if self.sent_rank else self.not_alerted,
             verdict=self.verdict,
             examples=[flows[key] for key in _distinct(chain(*turns), MAX_EXAMPLES)],
-            **{name: sum(lead.count(name) for lead in told) for name in COUNTS},
+            **{name: _total(told, name) for name in COUNTS},
             **context,
         )
 
@@ -123,6 +124,19 @@ def address_of(evidence: Evidence) -> str | None:
     subject = detector_of(evidence).subject
     is_client = subject == "client" or (subject == "host" and evidence.direction != "inbound")
     return evidence.src_ip if is_client else evidence.dest_ip
+
+
+def _telling(lead: Lead) -> float:
+    """A lead that could alert and names what happened makes a better title than any odd flows."""
+    return min(lead.score, ALERTING_SCORE) if is_generic(lead.first) else lead.score
+
+
+def _total(leads: list[Lead], name: str) -> int:
+    """The flow models count again the flows that other detectors have."""
+    sums = Counter[str]()
+    for lead in leads:
+        sums[lead.first.kind if is_generic(lead.first) else ""] += lead.count(name)
+    return max(sums.values())
 
 
 def _is_alike(lead: Lead, top: Lead) -> bool:
@@ -144,7 +158,7 @@ def _summary(told: list[Lead], alike: list[Lead], name_of: Callable[[str], str |
         summary += ", which suggests a common change" if top.is_common else ""
     also = {lead.first.kind: lead for lead in reversed(told) if lead.sent or lead.score >= SERIOUS}
     for lead in sorted(also.values(), key=lambda lead: -lead.score):
-        if lead not in alike:
+        if lead not in alike and not is_generic(lead.first):
             who = "It" if lead.subject == top.subject else called(lead)
             summary += f". {who} also {lead.first.text}"
     return summary

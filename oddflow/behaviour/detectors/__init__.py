@@ -28,6 +28,7 @@ DETECTORS = (
     beacons.PERSISTENT,
     volume.LONG_CONNECTION,
     flow_models.ODD_FLOWS,
+    flow_models.ODD_PROBES,
     flow_models.UPDATED_CLIENT,
     flow_models.ODD_HOST,
     relationships.NEW_SERVICE,

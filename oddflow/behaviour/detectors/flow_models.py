@@ -19,6 +19,9 @@ NAME = "flow_models"  # an incident has the name of the model that scored highes
 MAX_FLOW_SCORE = 3.0  # so that a few very odd flows do not stand for many
 ORDINARY_SCORE = 1.0  # a host's flows are alike, so its mean strays far from 0.43 by itself
 _PARTS = 1000
+_ONE_FLOW = (1.5 + c("oddest") / _PARTS / 6).clip(2, 3.5)
+_STRENGTH = _ONE_FLOW + 2 * c("flagged").log10()
+_ODDEST = {"oddest": c("flow_score") * _PARTS}
 
 
 def _counts(profiles: Profiles) -> pl.Expr:
@@ -45,12 +48,7 @@ def _is_known(profiles: Profiles) -> pl.Expr:
 
 
 def _odd_flows(profiles: Profiles) -> pl.Expr:
-    strength = (1.5 + c("oddest") / 6).clip(0, 3.5) + 2 * c("flagged").log10()
-    return pl.when(~_is_update(profiles)).then(strength)
-
-
-def _is_update(profiles: Profiles) -> pl.Expr:
-    return _is_known(profiles)
+    return pl.when(~_is_known(profiles)).then(_STRENGTH)
 
 
 def _describe_odd_flows(row: Row) -> tuple[str, str | None]:
@@ -63,9 +61,9 @@ _FLAGGED = Window(
     "odd_flows",
     ["host", "topic", "direction", "service"],
     HOUR,
-    lambda profiles: _counts(profiles) & c("anomalous"),
+    lambda profiles: _counts(profiles) & c("anomalous") & c("answered"),
     _sums,
-    {"oddest": c("flow_score")},
+    _ODDEST,
     of_scores=True,
 )
 ODD_FLOWS = Detector(
@@ -84,13 +82,40 @@ UPDATED_CLIENT = Detector(
     name=NAME,
     role=Role.CHANGE,
     window=_FLAGGED,
-    score=lambda profiles: pl.when(_is_update(profiles)).then((1.5 + c("oddest") / 6).clip(2, 3.5)),
+    score=lambda profiles: pl.when(_is_known(profiles)).then(_ONE_FLOW),
     describe=lambda row: (
         f"{_describe_odd_flows(row)[0]}, a usual peer: an updated client or server does this",
         row["reason"],
     ),
     next_step="Check whether the software at either end was updated.",
     peer="topic",
+)
+
+
+def _describe_odd_probes(row: Row) -> tuple[str, str | None]:
+    probes = wording.counted(row["flagged"], f"odd {wording.protocol(row)} flow")
+    return f"sent {probes} that got no answer to {wording.peer(row)}", row["reason"]
+
+
+ODD_PROBES = Detector(
+    kind="odd_probes",
+    name=NAME,
+    role=Role.CHANGE,
+    window=Window(
+        "odd_probes",
+        ["host", "topic", "direction", "proto"],
+        HOUR,
+        lambda profiles: _counts(profiles) & c("anomalous") & ~c("answered"),
+        _sums,
+        _ODDEST,
+        listed="dest_port",
+        of_scores=True,
+    ),
+    score=_odd_flows,
+    describe=_describe_odd_probes,
+    next_step=ODD_FLOWS.next_step,
+    peer="topic",
+    fields=("proto", "src_ip", "dest_ip"),
 )
 
 

@@ -25,7 +25,8 @@ _IS_RENUMBERED = (c("owner_heard_ns") <= c("first_ns")).fill_null(False)
 def _of_the_server(profiles: Profiles) -> Columns:
     return {
         "users": profiles.count("client", by=("server", "service"), where="served"),
-        "only_a_client": profiles.knows(client="server") & ~profiles.knows("server", where="served"),
+        "only_a_client": profiles.knows(client="server")
+        & ~profiles.knows("server", where="served"),
     }
 
 
@@ -106,7 +107,8 @@ NEW_PEER = Detector(
     score=_new_peer,
     describe=lambda row: (
         f"talked over {wording.service(row)} with {wording.peer(row)}",
-        f"{wording.nobody(row)} used that {'domain' if row['peer'] == row['domain'] else 'address'}",
+        f"{wording.nobody(row)} used that "
+        + ("domain" if row["peer"] == row["domain"] else "address"),
     ),
     next_step="Check the age and the owner of that domain or address.",
 )

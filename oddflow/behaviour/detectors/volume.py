@@ -30,7 +30,9 @@ UPLOAD = Detector(
     technique=("T1048", "Exfiltration Over Alternative Protocol"),
 )
 
-_LONGEST = Measure(c("longest"), floor=60, scopes=_SCOPES, fallbacks=[["host", "direction"], ["direction"]])
+_LONGEST = Measure(
+    c("longest"), floor=60, scopes=_SCOPES, fallbacks=[["host", "direction"], ["direction"]]
+)
 
 
 def _describe_long(row: Row) -> tuple[str, str | None]:
