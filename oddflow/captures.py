@@ -23,7 +23,7 @@ from oddflow.chunks import (
     read_chunks,
     visible_files,
 )
-from oddflow.errors import CaptureError, LimitError
+from oddflow.errors import CaptureError, LimitError, OddflowError
 from oddflow.traffic.compression import Unpacker, unpack
 from oddflow.traffic.formats import NEEDS_PACKETS, is_log
 from oddflow.traffic.framing import CaptureParser, Frames, is_capture
@@ -41,6 +41,8 @@ MAX_NOTES = 100
 MAX_NAMED = 5  # of the files that a folder has and that are left out
 
 Input = str | File
+# Takes the fault of one file, which then costs only the rest of that file.
+OnDamage = Callable[[OddflowError], None]
 
 
 def content_of(file: File) -> str:
@@ -134,8 +136,11 @@ class CaptureReader:
     A pipe is read by itself, at its place among the inputs. `files` has them all, in that order.
     """
 
-    def __init__(self, paths: Sequence[Input], options: TrafficOptions) -> None:
+    def __init__(
+        self, paths: Sequence[Input], options: TrafficOptions, on_damage: OnDamage | None = None
+    ) -> None:
         self.options = options
+        self._on_damage = on_damage
         self._stream = FlowStream(options)
         listing = Listing.of(paths)
         self._listing_notes, self._notes = listing.notes, list[str]()
@@ -204,12 +209,22 @@ class CaptureReader:
                     yield take_merged(cursors)
 
     def _frames_of(self, file: File, stop: threading.Event | None) -> Iterator[Frames]:
-        parser = CaptureParser(self.options)
-        with naming(file):
-            for chunk in read_chunks(file, READ_BYTES, stop):
-                yield from parser.feed(chunk)
-            if (note := parser.end_file()) and not (stop and stop.is_set()):
-                self._note(f"{display_name(file)} is {note}")
+        parser, size = CaptureParser(self.options), 0
+        try:
+            with naming(file):
+                for chunk in read_chunks(file, READ_BYTES, stop):
+                    size += len(chunk)
+                    yield from parser.feed(chunk)
+                if stop and stop.is_set():
+                    return
+                if note := parser.end_file():
+                    self._note(f"{display_name(file)} is {note}")
+                if self._on_damage and not size:
+                    raise CaptureError("it is empty")
+        except (CaptureError, LimitError) as error:
+            if self._on_damage is None:
+                raise
+            self._on_damage(error)
 
     def _note(self, text: str) -> None:
         if len(self._notes) < MAX_NOTES and text not in self._notes:

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import polars as pl
 
-from oddflow.captures import CaptureReader, Input, Listing, content_of
-from oddflow.errors import CaptureError
+from oddflow.captures import MAX_NOTES, CaptureReader, Input, Listing, content_of
+from oddflow.errors import CaptureError, OddflowError
 from oddflow.logs.reader import LogReader
 from oddflow.records import SCHEMA
 from oddflow.traffic.formats import NOT_A_CAPTURE, NotACaptureError
@@ -21,19 +21,24 @@ Batch = tuple[Heads, pl.DataFrame]
 class InputReader:
     """Reads files, folders, uploads and `-` as one stream. Making one waits for a pipe's start.
 
-    Either half of a batch may be empty. Logs have no heads.
+    Either half of a batch may be empty. Logs have no heads. With `skip_damaged`, a fault in a
+    file costs only the rest of it and gives a note, unless nothing at all could be read.
     """
 
-    def __init__(self, inputs: Sequence[Input], options: TrafficOptions) -> None:
+    def __init__(
+        self, inputs: Sequence[Input], options: TrafficOptions, skip_damaged: bool = False
+    ) -> None:
         listing = Listing.of(inputs, with_logs=True)
         is_log = {file: content_of(file) == "log" for file in listing.files}
         captures = [file for file in listing.files if not is_log[file]]
+        logs = [file for file in listing.files if is_log[file]]
         self.has_packets = bool(captures)
         self._notes = listing.notes
-        self._captures = CaptureReader(
-            captures, replace(options, records=True) if captures else options
-        )
-        self._logs = LogReader([file for file in listing.files if is_log[file]], options)
+        self._faults: list[OddflowError] = []
+        on_damage = self._faults.append if skip_damaged else None
+        options = replace(options, records=True) if captures else options
+        self._captures = CaptureReader(captures, options, on_damage)
+        self._logs = LogReader(logs, options, on_damage)
 
     def __iter__(self) -> Iterator[Batch]:
         return self.read()
@@ -48,6 +53,7 @@ class InputReader:
         def report(*_: object) -> None:
             on_progress(self.summary())
 
+        self._faults.clear()
         no_heads, no_records = Heads.empty(), SCHEMA.to_frame()
         logs = self._logs.read(stop, report)
         logged = next(logs, None)
@@ -67,6 +73,8 @@ class InputReader:
             yield no_heads, logged
         for records in logs:
             yield no_heads, records
+        if self._faults and not (self._captures.summary().packets or self._logs.flows):
+            raise _reworded(self._faults[0])
 
     @property
     def bad_lines(self) -> int:
@@ -74,7 +82,8 @@ class InputReader:
 
     def summary(self) -> Summary:
         summary = self._captures.summary()
-        notes = *self._notes, *summary.notes, *self._logs.notes
+        faults = (str(_reworded(fault)) for fault in self._faults[:MAX_NOTES])
+        notes = *self._notes, *faults, *summary.notes, *self._logs.notes
         return replace(summary, flows=summary.flows + self._logs.flows, notes=notes)
 
     def _steps(
@@ -83,8 +92,13 @@ class InputReader:
         try:
             yield from self._captures.steps(stop, report) if self.has_packets else ()
         except NotACaptureError as error:
-            logs = ", or a log of Zeek's or Suricata's" * str(error).endswith(NOT_A_CAPTURE)
-            raise CaptureError(f"{error}{logs}") from None
+            raise _reworded(error) from None
+
+
+def _reworded(error: OddflowError) -> OddflowError:
+    if str(error).endswith(NOT_A_CAPTURE):
+        return CaptureError(f"{error}, or a log of Zeek's or Suricata's")
+    return error
 
 
 def _split(records: pl.DataFrame, until: int) -> tuple[pl.DataFrame, pl.DataFrame]:

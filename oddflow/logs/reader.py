@@ -6,8 +6,9 @@ from contextlib import closing
 
 import polars as pl
 
+from oddflow.captures import MAX_NOTES, OnDamage
 from oddflow.chunks import File, display_name, naming, read_chunks
-from oddflow.errors import CaptureError
+from oddflow.errors import CaptureError, LimitError
 from oddflow.logs.columns import DETAILS
 from oddflow.logs.naming import Namer
 from oddflow.logs.parsing import BadLines, LogParser, line_blocks
@@ -17,16 +18,18 @@ from oddflow.traffic.compression import Unpacker, unpack
 from oddflow.traffic.options import TrafficOptions
 
 READ_BYTES = 1 << 20
-MAX_NOTES = 100
 
 
 class LogReader:
     """Every file is read before the first record comes, so they may be given in any order."""
 
-    def __init__(self, files: Sequence[File], options: TrafficOptions) -> None:
+    def __init__(
+        self, files: Sequence[File], options: TrafficOptions, on_damage: OnDamage | None = None
+    ) -> None:
         self.flows = 0  # read so far
         self.bad_lines = BadLines()
         self._files = files
+        self._on_damage = on_damage
         self._max_bytes = options.max_decompressed_bytes
         self._damage: list[str] = []
 
@@ -64,25 +67,32 @@ class LogReader:
 
     def _pieces(self, file: File, stop: threading.Event | None) -> Iterator[memoryview]:
         """A file that is damaged or cut off costs only the rest of itself."""
-        unpacker = Unpacker(self._max_bytes)
-        with naming(file):
-            try:
-                yield from unpack(read_chunks(file, READ_BYTES, stop), unpacker)
-                fault = "it is cut off in its compressed data" if unpacker.compressed else None
-            except CaptureError as error:
-                fault = str(error)
+        unpacker, fault = Unpacker(self._max_bytes), None
+        try:
+            with naming(file):
+                try:
+                    yield from unpack(read_chunks(file, READ_BYTES, stop), unpacker)
+                    if unpacker.compressed:
+                        fault = "it is cut off in its compressed data"
+                except CaptureError as error:
+                    fault = str(error)
+        except (CaptureError, LimitError) as error:
+            self._fail(error)
         if fault and len(self._damage) < MAX_NOTES:
             self._damage.append(f"{display_name(file)}: {fault}")
 
     def _explain_no_flows(self, has_flow_log: bool) -> None:
         if self.bad_lines.count:
-            raise CaptureError(f"{self.bad_lines.named[0]}; no line gave a flow")
-        if not has_flow_log:
-            others = " and the other logs" if len(self._files) > 1 else ""
-            raise CaptureError(
-                f"{display_name(self._files[0])}{others}: no flows; those are in Zeek's conn log,"
-                " and in the flow events of Suricata's eve.json"
-            )
+            self._fail(CaptureError(f"{self.bad_lines.named[0]}; no line gave a flow"))
+        elif not has_flow_log:
+            names = display_name(self._files[0]) + " and the other logs" * (len(self._files) > 1)
+            where = "in Zeek's conn log, and in the flow events of Suricata's eve.json"
+            self._fail(CaptureError(f"{names}: no flows; those are {where}"))
+
+    def _fail(self, error: CaptureError | LimitError) -> None:
+        if self._on_damage is None:
+            raise error
+        self._on_damage(error)
 
 
 def _records(rows: pl.DataFrame) -> pl.DataFrame:

@@ -9,7 +9,9 @@ import pytest
 import zstandard
 
 from oddflow.errors import CaptureError
+from oddflow.inputs import InputReader
 from oddflow.logs import naming, parsing, reader, sorting
+from oddflow.traffic.options import TrafficOptions
 from tests.logs.writing import (
     SERVER,
     conn,
@@ -21,7 +23,9 @@ from tests.logs.writing import (
     read,
     read_with_notes,
     tsv,
+    uploads,
 )
+from tests.packets import connection, ethernet, pcap
 
 ROWS = [conn("C1", 0.25, service="ssl,smtp"), conn("C2", 1, duration=None), conn("C3", 2)]
 CLEAN = tsv(ROWS)
@@ -142,3 +146,16 @@ def test_logs_larger_than_memory_are_sorted_and_named_as_small_ones(monkeypatch)
     )
     records, notes = read_with_notes(*logs)
     assert records.equals(whole[0]) and notes == whole[1]
+
+
+def test_damaged_files_can_be_skipped_unless_nothing_is_left():
+    capture = pcap([ethernet(packet) for packet in connection(1000)]) + b"\xff" * 99
+    bad = [b"no capture at all", b"", tsv([line()], "dns")]
+    inputs = InputReader(uploads(*bad, capture), TrafficOptions(), skip_damaged=True)
+    assert sum(len(records) for _, records in inputs) == 1
+    notes = sorted(inputs.summary().notes)
+    causes = "or a log of Zeek's", "it is empty", "no flows", "damaged"
+    for number, (note, cause) in enumerate(zip(notes, causes, strict=True)):
+        assert note.startswith(f"log{number}: ") and cause in note
+    with pytest.raises(CaptureError, match="log0: not a capture"):
+        list(InputReader(uploads(*bad[:2]), TrafficOptions(), skip_damaged=True))
