@@ -84,6 +84,14 @@ class Framer:
                 return
             self._partial = bytearray(rest)
 
+    @property
+    def missing_zeros(self) -> int:
+        """How many bytes the unfinished record lacks, if they could all be zeros. Otherwise 0."""
+        have, missing = len(self._partial), self._wanted - len(self._partial)
+        if self._pcap:
+            return missing if have > self._pcap[0] else 0
+        return missing if have > SMALLEST_BLOCK and missing < 4 else 0  # a block ends in its size
+
     def take_compressed(self) -> memoryview:
         """What `feed` left unread."""
         rest, self._compressed = self._compressed, memoryview(b"")
@@ -197,6 +205,10 @@ class CaptureParser:
         self._unpacker = Unpacker(options.max_decompressed_bytes)
         self._framer = Framer(options.max_record_bytes)
         self._packets = 0  # of this file
+
+    @property
+    def missing_zeros(self) -> int:
+        return self._framer.missing_zeros
 
     def feed(self, chunk: bytes | memoryview) -> Iterator[Frames]:
         """After an error, the next slice is taken for the start of a file."""

@@ -10,6 +10,7 @@ from oddflow.traffic.framing import Frames
 from oddflow.traffic.jit import Records
 
 MAX_OPEN_FILES = 64
+NO_LIMIT = 1 << 62
 MAX_LEAP_NS = 86_400 * 10**9
 
 
@@ -26,7 +27,7 @@ class Cursor(ABC):
 
     def __init__(self) -> None:
         self.packets = 0  # that were taken
-        self._batch: Frames | None = None  # read, and not yet taken
+        self.batch: Frames | None = None  # read, and not yet taken
         self._times: NDArray[np.int64] | None = None
 
     @abstractmethod
@@ -34,26 +35,26 @@ class Cursor(ABC):
         """The next frames, valid until the next call. None if there are none now."""
 
     def ready(self) -> bool:
-        if self._batch is None:
-            self._batch, self._times = self.read(), None
-        return self._batch is not None
+        if self.batch is None:
+            self.batch, self._times = self.read(), None
+        return self.batch is not None
 
     @property
     def times(self) -> NDArray[np.int64]:
         """Of the frames that are ready."""
-        assert self._batch is not None
+        assert self.batch is not None
         if self._times is None:
-            self._times = merge_times(self._batch[1])
+            self._times = merge_times(self.batch[1])
         return self._times
 
     def take(self, count: int | None = None) -> Frames:
-        assert self._batch is not None
-        data, frames = self._batch
+        assert self.batch is not None
+        data, frames = self.batch
         if count is not None and count < len(frames):
-            self._times, self._batch = self.times[count:], (data, frames[count:])
+            self._times, self.batch = self.times[count:], (data, frames[count:])
             frames = frames[:count]
         else:
-            self._batch = None
+            self.batch = None
         self.packets += len(frames)
         return data, frames
 
@@ -63,23 +64,24 @@ def horizon(cursors: Sequence[Cursor]) -> int:
     return min(int(cursor.times[-1]) for cursor in cursors)
 
 
-def take_merged(cursors: Sequence[Cursor]) -> Frames:
-    """The frames up to the horizon. Those of one time come in the order of their cursors."""
-    if len(cursors) == 1:
+def take_merged(cursors: Sequence[Cursor], most: int = NO_LIMIT, until: int = NO_LIMIT) -> Frames:
+    """Frames up to the horizon and `until`. Those of one time are in the order of their cursors."""
+    if len(cursors) == 1 and most == until == NO_LIMIT:
         return cursors[0].take()
-    until, exhausted = horizon(cursors), False
-    times, parts = [], []
+    until, exhausted, times = min(until, horizon(cursors)), False, []
     for cursor in cursors:
         # A cursor whose frames end at the horizon may have more of that time, which go first.
         count = int(np.searchsorted(cursor.times, until, "left" if exhausted else "right"))
         exhausted |= count == len(cursor.times)
-        if count:
-            times.append(cursor.times[:count])
-            parts.append(cursor.take(count))
+        times.append(cursor.times[:count])
+    order = np.argsort(np.concatenate(times), kind="stable")[:most]
+    owners = np.repeat(np.arange(len(cursors)), list(map(len, times)))[order]
+    counts = np.bincount(owners).tolist()
+    parts = [cursor.take(count) for cursor, count in zip(cursors, counts, strict=False) if count]
     if len(parts) == 1:
         return parts[0]
     data, frames = _joined(parts)
-    return data, frames[np.argsort(np.concatenate(times), kind="stable")]
+    return data, frames[np.argsort(np.argsort(order))]
 
 
 def _joined(parts: Sequence[Frames]) -> Frames:

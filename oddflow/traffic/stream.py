@@ -102,6 +102,15 @@ class FlowStream:
         return int(self._table.state["stamp"])
 
     @property
+    def serial(self) -> int:
+        """Goes into the next flow's ID. A stream that takes over from another may set it."""
+        return int(self._table.state["id_base"] + self._table.state["opened"])
+
+    @serial.setter
+    def serial(self, value: int) -> None:
+        self._table.state["id_base"] = value - self._table.state["opened"]
+
+    @property
     def memory_bytes(self) -> int:
         return sum(part.memory_bytes for part in (self._table, self._deduplicator) if part)
 

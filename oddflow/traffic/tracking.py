@@ -55,7 +55,7 @@ def _new_id(state: Record, packet: Record) -> int:
     """A serial number makes the ID unique in its stream, and hashes among other streams."""
     digest = fold(fold(max(packet.time_ns, 0), packet.a0 ^ packet.b1), packet.b0 ^ packet.a1)
     digest = fold(digest, exchanges.unmarked(packet) if protocol(packet) == UDP else packet.rest)
-    if not state.opened:
+    if not state.opened and not state.id_base:
         state.id_base = digest & index.LOW_HALF
     serial = (state.id_base + state.opened) & ((1 << SERIAL_BITS) - 1)
     return int((digest << SERIAL_BITS | serial) & ((1 << ID_BITS) - 1))

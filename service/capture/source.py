@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from oddflow.service.bus import Bus
-from oddflow.service.bus.producer import Checkpoint
 from oddflow.service.capture import health, ring
 from oddflow.service.capture.own_traffic import OwnTrafficFilter
 from oddflow.traffic.decode import FRAME
@@ -18,8 +16,6 @@ from oddflow.traffic.links import LINK, RAW_IP
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.stream import FlowStream
 from oddflow.traffic.table import FIRST_SIZE
-
-__all__ = ["STEP_SECONDS", "Checkpoint", "Source", "warm_up"]
 
 # The longest that a source waits for input before the tap looks up.
 STEP_SECONDS = 0.05
@@ -33,11 +29,8 @@ class Source(ABC):
     """One thread calls it, but for `meet`."""
 
     name: str
-    patient = False  # its input can wait for the workers, and can be read again after a restart
     up = False
     ended = False
-    # For the next step of a patient source: the most packets, and the time after which to stop.
-    limit: tuple[int, int] | None = None
 
     def __init__(self) -> None:
         self.dropped = {"kernel": 0, "interface": 0}  # packets that never reached it
@@ -48,13 +41,6 @@ class Source(ABC):
     def open(self) -> None:  # noqa: B027
         """Start to gather input, if that can be done without waiting."""
 
-    def recall(self, stream: FlowStream, stop: threading.Event) -> Iterator[Heads | Checkpoint]:
-        """Bring `stream` to where an earlier process left off.
-
-        Yields again the heads and checkpoints that follow the last checkpoint that was stored.
-        """
-        return iter(())
-
     @abstractmethod
     def step(self, stream: FlowStream) -> Iterator[Heads]:
         """Read a little, or let time pass if there is nothing."""
@@ -63,16 +49,8 @@ class Source(ABC):
     def finish(self, stream: FlowStream) -> Iterator[Heads]:
         """Read what would be lost otherwise, and flush the open flows."""
 
-    def checkpoint(self) -> Checkpoint | None:
-        """Save the place, before the flows up to it are sent. None if nothing has happened."""
-        save = self.mark()  # old
-        return Checkpoint(f"{id(self)}x{__import__('time').time_ns()}-0", save) if save else None
-
-    def mark(self) -> Callable[[], None] | None:  # old
-        return None
-
     def close(self) -> None:  # noqa: B027
-        """After the last checkpoint."""
+        """Once its flows have been sent."""
 
 
 def warm_up(options: TrafficOptions) -> None:

@@ -29,24 +29,15 @@ from oddflow.service.bus import Bus, Group, OverloadError, Queue, UnavailableErr
 from oddflow.service.bus.members import OwnConnections, TapStatus
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.messages import SNAP_BYTES, Origin
-from oddflow.service.bus.producer import (
-    MAX_BATCH_RECORDS,
-    MAX_SEGMENT_BYTES,
-    Checkpoint,
-    Feed,
-    Producer,
-    Segment,
-    bytes_of,
-)
+from oddflow.service.bus.producer import MAX_BATCH_RECORDS, Feed, Producer, Segment
 from oddflow.service.bus.workers import backlog_quota
 from oddflow.service.capture.buffer import Buffer
-from oddflow.service.capture.folder import Folder
+from oddflow.service.capture.follow import Follower
 from oddflow.service.capture.health import ATTEMPT, Health, classify
 from oddflow.service.capture.interface import Interface
 from oddflow.service.capture.options import TapOptions
 from oddflow.service.capture.own_traffic import OwnTrafficFilter
 from oddflow.service.capture.pipe import Pipe
-from oddflow.service.capture.position import PositionFile
 from oddflow.service.capture.source import STEP_SECONDS, Source, warm_up
 from oddflow.service.metrics import Metrics, TrafficMeter
 from oddflow.service.runtime import log, repeating
@@ -61,7 +52,6 @@ FLUSH_SECONDS = 15.0
 STORE_SECONDS = 5.0
 # Flow records are gathered for this long. With none, a batch still tells the monitor the time.
 RECORDS_SECONDS = 0.5
-MAX_UNSTORED_CHECKPOINTS = 60
 # A tap that loses something says so this often at most.
 COMPLAINT_SECONDS = 60.0
 
@@ -81,10 +71,8 @@ def open_tap(
     if options.follow:
         # Not the first free state folder, as for a gateway: that may be another after a restart.
         state = open_state(state or user_state_path("oddflow"))
-        source = Folder(
-            options.follow, PositionFile(state, options.follow, metrics), traffic.max_record_bytes
-        )
-        return _PatientTap(bus, metrics, source, own, options, traffic, patience)
+        source = Follower(options.follow, state, metrics, traffic)
+        return _FolderTap(bus, metrics, source, own, options, traffic, patience)
     source = Interface(options.interface, options.filter) if options.interface else Pipe(pipes)
     return _LiveTap(bus, metrics, source, own, options, traffic, patience)
 
@@ -292,8 +280,8 @@ class _LiveTap(Tap):
             self._buffer.add_records(Segment(records=records, time_ns=time_ns, ended=ended))
 
 
-class _PatientTap(Tap):
-    _checkpoints = _stored = 0  # each counted by one thread
+class _FolderTap(Tap):
+    _source: Follower
 
     def _work(self, stop: threading.Event) -> None:
         feed = Prefetch(self._segments(stop))
@@ -313,66 +301,12 @@ class _PatientTap(Tap):
             raise feed.error
 
     def _segments(self, stop: threading.Event) -> Iterator[Segment]:
-        source, stream = self._source, self._stream
-        gathered: list[Heads] = []
-        for item in source.recall(stream, stop) or ():
-            if isinstance(item, Heads):
-                gathered.append(item)
-            else:
-                yield self._segment(gathered, item)
+        yield from self._source.recall(self._stream, stop)
         if stop.is_set():
             return
-        self._recalled = stream.summary()
+        self._recalled = self._stream.summary()
         self._meter.start_from(self._recalled)
-        while not stop.is_set():
-            if not self._read_segment(gathered, stop):
-                stop.wait(STEP_SECONDS)
-            elif checkpoint := source.checkpoint():
-                yield self._segment(gathered, checkpoint)
-        gathered += source.finish(stream)
-        self._count()
-        if checkpoint := source.checkpoint():
-            yield self._segment(gathered, checkpoint)
-
-    def _read_segment(self, gathered: list[Heads], stop: threading.Event) -> bool:
-        """False if the folder must wait.
-
-        Until there is a model, the monitor says how much its baseline still takes, and the rest
-        waits to be judged. That quota is current only once all that was sent is stored.
-        """
-        unstored = self._checkpoints - self._stored
-        try:
-            quota = backlog_quota(self._bus)
-        except UnavailableError:  # the producer reports that
-            return False
-        if unstored >= MAX_UNSTORED_CHECKPOINTS or (quota and (unstored or not quota.open)):
-            return False
-        source, stream = self._source, self._stream
-        due, until_ns = time.monotonic() + RECORDS_SECONDS, None
-        while time.monotonic() < due and not stop.is_set():
-            source.limit = None
-            if quota:
-                now_ns, flows = stream.time_ns, quota.flows - sum(map(len, gathered))
-                until_ns = until_ns or (now_ns and now_ns + round(quota.seconds * 1e9))
-                if now_ns > until_ns or (gathered and flows <= 0):
-                    break
-                source.limit = max(flows, 1), until_ns
-            gathered += filter(len, source.step(stream))
+        for segment in self._source.segments(self._stream, stop, lambda: backlog_quota(self._bus)):
             self._count()
-            large = sum(map(bytes_of, gathered)) > MAX_SEGMENT_BYTES
-            if large or stream.records_waiting > MAX_BATCH_RECORDS:
-                break
-        return True
-
-    def _segment(self, gathered: list[Heads], checkpoint: Checkpoint) -> Segment:
-        heads = Heads.concat(gathered)
-        gathered.clear()
-        self._inspect(heads)
-        self._checkpoints += 1
-
-        def stored() -> None:
-            checkpoint.stored()
-            self._stored += 1
-
-        records, time_ns = self._stream.take_records(), self._stream.time_ns
-        return Segment(heads, records, time_ns, checkpoint=checkpoint._replace(stored=stored))
+            self._inspect(segment.heads)
+            yield segment

@@ -67,10 +67,10 @@ def test_a_followed_folder_keeps_its_place(stored, tmp_path):
     """The file is named after the folder, so it takes the name that a new one would have."""
     [old] = (stored / "state").glob("follow-*.json")
     (state := tmp_path / "new").mkdir()
-    place = PositionFile(state, tmp_path, Metrics(MemoryBus()))
-    place.save(old.read_bytes())
-    assert sorted(place.open().packets.values())[0] == 60
-    place.close()
+    (place := PositionFile(state, tmp_path, Metrics(MemoryBus()))).close()
+    place.path.write_bytes(old.read_bytes())
+    (place := PositionFile(state, tmp_path, Metrics(MemoryBus()))).close()
+    assert sorted(each.packets for each in place.position.places.values()) == [60, 26805]
 
 
 def test_queued_flows_and_findings_are_read(stored, expected):
