@@ -73,7 +73,7 @@ def wants_payload(flow: Record, packet: Record) -> bool:
 def payload(memory: Memory, slot: int, packet: Record, out: Output) -> None:
     flow, event = memory.slots[slot], out.events[_add_event(memory, slot, events.PAYLOAD, out)]
     event.at, event.length = packet.at + packet.payload_at, packet.length - packet.payload_at
-    event.size = max(0, int(packet.captured) - int(packet.payload_at))
+    event.size = max(0, 0 + packet.captured - packet.payload_at)  # as signed numbers
     event.sequence, event.start = packet.sequence + 1, flow.sequence + 1
     event.from_server, event.number = packet.side != flow.client, flow.payloads[packet.side]
     flow.payloads[packet.side] = min(event.number + 1, 0xFF)

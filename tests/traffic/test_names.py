@@ -1,6 +1,8 @@
 import json
+import os
 import random
 import subprocess
+import sys
 from itertools import permutations
 
 import polars as pl
@@ -14,6 +16,7 @@ from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.stream import FlowStream
 from tests import openings as o
 from tests import packets
+from tests.conftest import ROOT
 from tests.packets import CLIENT, SERVER
 from tests.traffic.shorthand import connection, pcap, tcp, udp
 
@@ -166,6 +169,13 @@ def test_a_hello_that_was_cut_short_has_no_fingerprint_and_no_half_name():
         assert (record["app_proto"], record["name"], record["ja4"]) == ("tls", name, None)
 
 
+def test_a_packet_cut_within_its_header_has_no_payload():
+    frames = connection([o.client_hello(NAME)] * 4, dport=443)
+    assert [last_records(pcap(frames, snap=snap))[0]["app_proto"] for snap in (35, 39)] == [
+        None
+    ] * 2
+
+
 def test_unfinished_hellos_give_way_to_newer_ones():
     first, second = o.cut(o.client_hello(NAME), [50])
 
@@ -315,3 +325,12 @@ def test_names_agree_with_tshark(shared, program, capture):
     )
     names = {record["name"] for record in last_records((shared / capture).read_bytes())}
     assert expected and names - {None} == {name.lower() for name in expected}
+
+
+def test_damaged_openings_are_read_within_bounds():
+    """In a process of its own, because numba reads NUMBA_BOUNDSCHECK once."""
+    command = [sys.executable, "-m", "tests.traffic.fuzz_openings"]
+    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1"}
+    run = subprocess.run(command, cwd=ROOT, env=checked, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert int(run.stdout) > 500  # so most damage leaves a message that the parsers go into
