@@ -1,6 +1,6 @@
-"""The history of incidents on one core: python -m benchmarks.alerts [--incidents N].
+"""The incident manager, in CPU time: python -m benchmarks.alerts [--incidents N].
 
-It fills a history with made-up incidents, and times saving, searching and pruning in CPU time.
+It times a live tap of made-up flows, then searches of a history of made-up incidents.
 """
 
 import argparse
@@ -13,15 +13,23 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import polars as pl
+
+from oddflow.behaviour.examples import flow_frame
 from oddflow.incidents.incident import Evidence, Incident
+from oddflow.models.results import DETECTORS, Results
 from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.bus.messages import Origin, RecordBatch, ScoredBatch
 from oddflow.service.metrics import Metrics
 from oddflow.service.monitor.incidents import IncidentManager
 from oddflow.service.monitor.options import AlertOptions
 from oddflow.service.monitor.outputs.options import OutputOptions
 from oddflow.service.monitor.search import Search
 from oddflow.service.monitor.store import MAX_INCIDENTS, Changes, IncidentStore
+from oddflow.traffic.heads import FLOW, Heads
 
+TAP_SECONDS, BATCH_SECONDS = 30, 0.5
 SEARCHES = [
     {},
     {"order": "severity"},
@@ -85,7 +93,64 @@ def milliseconds(step: Callable[[], object], repeats: int = 3) -> float:
     return statistics.median(times)
 
 
-def main(incidents: int, state: Path) -> None:
+def manager_in(state: Path) -> IncidentManager:
+    options = AlertOptions(), OutputOptions()
+    return IncidentManager(state, Metrics(MemoryBus()), *options, lambda: None)
+
+
+def tap_batches(number: int, count: int) -> tuple[ScoredBatch, RecordBatch]:
+    """Web connections of 250 clients, of which one in a thousand is flagged."""
+    draw, flows = np.random.default_rng(number), np.zeros(count, FLOW)
+    end_ns = int((START.timestamp() + (number + 1) * BATCH_SECONDS) * 1e9)
+    flows["start_ns"] = end_ns - np.sort(draw.integers(1, BATCH_SECONDS * 1e9, count))[::-1]
+    flows["flow_id"], flows["src_port"] = (
+        draw.integers(1 << 53, size=count),
+        draw.integers(1 << 16, size=count),
+    )
+    flows["ip_version"], flows["proto"], flows["dest_port"], flows["answered"] = 4, 6, 443, 1
+    for end, first in (("src_ip", 10), ("dest_ip", 198)):
+        flows[end][:, 0], flows[end][:, 3] = first, draw.integers(1, 251, count)
+    score = -np.log10(draw.random(count, np.float32) + 1e-9)
+    scores = np.repeat(score[:, None], len(DETECTORS), 1)
+    results = Results(flows, score, scores, (score > 3).astype(np.int8), {})
+    sizes = pl.Series(draw.integers(500, 50_000, count))
+    counts = {
+        "pkts_toserver": 9,
+        "pkts_toclient": 9,
+        "bytes_toserver": sizes,
+        "bytes_toclient": sizes,
+    }
+    records = flow_frame(flows)
+    records = records.with_columns(time_ns="start_ns", **counts).cast(records.schema)
+    rows, name = np.zeros(0, np.intp), f"tap-{number}"
+    return (
+        ScoredBatch(name, "", Origin.TAP, 0.001, results, rows, Heads.empty()),
+        RecordBatch(name, Origin.TAP, "", records, end_ns),
+    )
+
+
+def bytes_written() -> int:
+    return int(Path("/proc/self/io").read_text().split()[3])
+
+
+def time_a_tap(flows_a_second: int, state: Path) -> None:
+    def run() -> None:
+        for scored, records in batches:
+            manager.add_scores(scored)
+            manager.commit()
+            manager.add_records(records)
+            manager.commit()
+
+    size = int(flows_a_second * BATCH_SECONDS)
+    batches = [tap_batches(number, size) for number in range(int(TAP_SECONDS / BATCH_SECONDS))]
+    with (manager := manager_in(state)).running():
+        before = bytes_written()
+        share = milliseconds(run, 1) / 1000 / TAP_SECONDS
+        written = (bytes_written() - before) / TAP_SECONDS
+    print(f"| {flows_a_second:,} | {share:.1%} | {written / 1000:,.0f} kB |")
+
+
+def time_searches(incidents: int, state: Path) -> None:
     spent = 0.0
     with (store := IncidentStore(state, Metrics(MemoryBus()))).opened():
         for first in range(0, incidents, 1000):
@@ -93,10 +158,9 @@ def main(incidents: int, state: Path) -> None:
             spent += milliseconds(partial(store.save_now, changes), 1)
     size = (state / "alerts.sqlite").stat().st_size >> 20
     print(
-        f"{incidents:,} incidents, saved at {1000 * incidents / spent:,.0f} a second: {size} MiB\n"
+        f"\n{incidents:,} incidents, saved at {1000 * incidents / spent:,.0f}/s: {size} MiB\n"
     )
-    options = AlertOptions(), OutputOptions()
-    manager = IncidentManager(state, Metrics(MemoryBus()), *options, lambda: None)
+    manager = manager_in(state)
     steps = {str(query): partial(manager.search, Search(**query)) for query in SEARCHES} | {
         "Hosts by risk": manager.host_risks,
         "A rule's preview": partial(manager.preview, {"dest_port": 22}),
@@ -111,5 +175,10 @@ def main(incidents: int, state: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--incidents", type=int, default=MAX_INCIDENTS // 5)
+    incidents = parser.parse_args().incidents
+    print("| Flows a second | Of one core | Written a second |\n|---|---|---|")
+    for rate in (10, 1000, 10_000):
+        with tempfile.TemporaryDirectory() as folder:
+            time_a_tap(rate, Path(folder))
     with tempfile.TemporaryDirectory() as folder:
-        main(parser.parse_args().incidents, Path(folder))
+        time_searches(incidents, Path(folder))

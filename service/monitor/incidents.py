@@ -8,6 +8,7 @@ from __future__ import annotations
 import io
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -19,10 +20,13 @@ import polars as pl
 from oddflow.addresses import HomeNet
 from oddflow.behaviour import baseline
 from oddflow.behaviour.tables import DAY
+from oddflow.behaviour.windows import TICK_NS
+from oddflow.errors import ModelError
 from oddflow.incidents.engine import Alert, Digest, Engine, Knowledge, Update
 from oddflow.incidents.eve import eve_event, without_names
 from oddflow.incidents.incident import Incident, Verdict
 from oddflow.incidents.leads import time_of
+from oddflow.incidents.policy import Memory
 from oddflow.incidents.rules import Rule
 from oddflow.incidents.signatures import SIGNATURES
 from oddflow.models.folder import Contents
@@ -38,7 +42,7 @@ from oddflow.service.monitor.packets import RecentHeads, example_keys, flow_keys
 from oddflow.service.monitor.search import MAX_RESULTS, Search
 from oddflow.service.monitor.store import Changes, Delivery, IncidentStore
 from oddflow.service.monitor.suppressions import Suppressions, coverage
-from oddflow.service.runtime import repeating
+from oddflow.service.runtime import log, repeating
 from oddflow.traffic.heads import Heads
 
 TICK_SECONDS = 1.0
@@ -50,7 +54,6 @@ REOPENED_NS, MAX_REOPENED = 2 * DAY, 5000
 MAX_SENSOR_ADDRESSES = 200_000
 RISK_SECONDS = 7 * 86_400
 MAX_PREVIEWED = 20
-_WAITING = ("records", "scores")
 # The API gives these of every example, though a flow's JSON leaves out what it does not have.
 _EXAMPLE = dict.fromkeys(("src_port", "dest_port", "icmp_type", "icmp_code")) | {
     "provisional": False
@@ -67,6 +70,34 @@ class _Source:
     batches: dict[str, None] = field(default_factory=dict)  # since the last commit
     sensor: str = ""  # of the latest batch
     sensors: dict[str, str] = field(default_factory=dict)  # by client, once there are several
+    tick: int = 0  # in which it was last judged
+    saved: dict[str, int] = field(default_factory=dict)  # how many of the unjudged frames
+
+    def unjudged(self) -> dict[str, list[pl.DataFrame]]:
+        names = f"records {self.origin}", f"scores {self.origin}"
+        return dict(zip(names, self.engine.unjudged, strict=True))
+
+    def take_changes(self) -> Changes:
+        """The batches since the last call. Their rows outlast a crash, and are written once."""
+        changes, self.batches = Changes(batches=self.batches), {}
+        for name, frames in self.unjudged().items():
+            first = self.saved.get(name, 0)
+            new = frames[first:] if self.engine.waiting <= MAX_SAVED_ROWS else []
+            if new or name not in self.saved:
+                changes.unjudged[name, first] = _pack(new)
+            self.saved[name] = len(frames)
+        return changes
+
+
+def _pack(frames: list[pl.DataFrame]) -> bytes:
+    if not any(map(len, frames)):
+        return b""
+    pl.concat(frames, rechunk=True).write_ipc(file := io.BytesIO())
+    return zlib.compress(file.getvalue(), 1)
+
+
+def _unpack(packed: bytes) -> pl.DataFrame:
+    return pl.read_ipc(zlib.decompress(packed))
 
 
 class IncidentManager:
@@ -82,12 +113,8 @@ class IncidentManager:
         clock: Callable[[], float] = time.time,
     ) -> None:
         self.knowledge = Knowledge.of(None, options.home_net)
-        self.options, self._output_options, self._model, self._clock = (
-            options,
-            outputs,
-            model,
-            clock,
-        )
+        self.options, self._output_options = options, outputs
+        self._model, self._clock = model, clock
         self._store = IncidentStore(state, metrics, clock)
         self._outputs = Outputs(state, metrics, outputs, self._store)
         self._suppressions = Suppressions(state, options.suppressions, metrics)
@@ -152,8 +179,12 @@ class IncidentManager:
                 if source.heard_at is None:
                     continue
                 at_rest = flush or not 0 <= now - source.heard_at < QUIET_SECONDS
-                if source.batches or at_rest:
-                    self._judge(source, at_rest or source.origin is Origin.UPLOAD)
+                if at_rest or source.origin is Origin.UPLOAD:
+                    self._judge(source, flush=True)
+                elif source.engine.now // TICK_NS != source.tick:
+                    self._judge(source, flush=False)
+                else:
+                    self._store.save(source.take_changes())
             self._store.save(Changes())
 
     def tidy(self) -> None:
@@ -268,21 +299,26 @@ class IncidentManager:
         with self._model_lock:
             if (current := self._model()) and current[0] != self.knowledge.model:
                 model, profiles = current[0], current[1].profiles
-                observed = baseline.from_arrays(profiles) if profiles else None
+                try:
+                    observed = baseline.from_arrays(profiles) if profiles else None
+                except ModelError as error:
+                    log.error("%s. Until then, only blatant attacks alert.", error)
+                    observed = None
                 self.knowledge = Knowledge.of(observed, self.options.home_net, model)
 
     def _reopen(self, origin: Origin, ids: Iterator[int]) -> _Source:
         engine = Engine(self.knowledge, self.options.alerts_a_day, origin.value, ids)
-        policy = self._store.note(f"policy {origin}")
+        policy = self._store.note(f"policy {origin}", Memory.model_validate_json)
         latest = self._store.latest(origin.value, REOPENED_NS, MAX_REOPENED)
-        engine.restore(latest, policy.decode() if policy else None)
+        engine.restore(latest, policy.model_dump_json() if policy else None)
         if not policy:  # the verdicts of a version-1 history
             for incident in self._store.with_verdict("normal", origin.value):
                 engine.set_verdict(incident, "normal")
-        for name, frames in zip(_WAITING, engine.unjudged, strict=True):
-            if saved := self._store.note(f"{name} {origin}"):
-                frames.append(pl.read_ipc(saved))
-        return _Source(origin, engine, self._clock() if latest or engine.waiting else None)
+        source = _Source(origin, engine, None)
+        for name, frames in source.unjudged().items():
+            frames += self._store.unjudged(name, _unpack)
+        source.heard_at = self._clock() if latest or engine.waiting else None
+        return source
 
     @contextmanager
     def _adding(self, batch: ScoredBatch | RecordBatch) -> Iterator[_Source | None]:
@@ -306,16 +342,22 @@ class IncidentManager:
         if engine.knowledge is not self.knowledge:
             engine.use(self.knowledge)
         engine.rules = self._suppressions.rules
-        update = engine.flush() if flush else engine.advance()
+        source.tick, source.saved = engine.now // TICK_NS, {}
+        try:
+            update = engine.flush() if flush else engine.advance()
+        except Exception:
+            for frames in engine.unjudged:  # or the same rows would fail every later call
+                frames.clear()
+            raise
         changes = self._changes(source, update)
-        source.batches, source.heard_at = {}, None if flush else source.heard_at
+        source.heard_at = None if flush else source.heard_at
         self._store.save(changes)
         self._outputs.send(changes.deliveries.values())
         self._count(update)
 
     def _changes(self, source: _Source, update: Update) -> Changes:
-        engine = source.engine
-        changes = Changes({each.id: each for each in update.incidents}, batches=source.batches)
+        changes = source.take_changes()
+        changes.incidents = {each.id: each for each in update.incidents}
         for incident in update.incidents:
             # Training may be given only the examples that the analyst saw.
             keys = [] if incident.verdict == "normal" else example_keys(incident)
@@ -328,12 +370,7 @@ class IncidentManager:
             event = self._event(source, alert, changes.incidents)
             changes.add_deliveries(self._outputs.deliveries(event, number))
         if update.incidents or update.alerts:
-            changes.notes[f"policy {source.origin}"] = engine.save().encode()
-        for name, frames in zip(_WAITING, engine.unjudged, strict=True):
-            saved = io.BytesIO()
-            if 0 < sum(map(len, frames)) <= MAX_SAVED_ROWS:
-                pl.concat(frames, rechunk=True).write_ipc(saved, compression="zstd")
-            changes.notes[f"{name} {source.origin}"] = saved.getvalue()
+            changes.notes[f"policy {source.origin}"] = source.engine.save().encode()
         return changes
 
     def _event(

@@ -6,6 +6,7 @@ import math
 import sqlite3
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -68,6 +69,7 @@ CREATE TABLE deliveries (
 );
 CREATE INDEX of_incident ON deliveries (incident);
 CREATE TABLE batches (number INTEGER PRIMARY KEY, batch_id TEXT UNIQUE);
+CREATE TABLE unjudged (name TEXT, place INTEGER, rows BLOB);
 CREATE TABLE notes (name TEXT PRIMARY KEY, value BLOB);
 """
 _UPSERT = """
@@ -101,6 +103,8 @@ class Changes:
     deliveries: dict[int, Delivery] = field(default_factory=dict)
     batches: dict[str, None] = field(default_factory=dict)
     notes: dict[str, bytes] = field(default_factory=dict)
+    # The parts of lists that grow until they are judged. A part at place 0 begins its list anew.
+    unjudged: dict[tuple[str, int], bytes] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -110,7 +114,9 @@ class Changes:
 
     def update(self, later: Changes) -> None:
         for name, own in vars(self).items():
-            own.update(getattr(later, name))
+            for key, value in getattr(later, name).items():
+                own.pop(key, None)  # so that they stay in the order of time
+                own[key] = value
             for key in list(own)[:-MAX_UNSAVED] if len(own) > MAX_UNSAVED else ():
                 del own[key]
 
@@ -127,7 +133,7 @@ class IncidentStore:
         self._lock = threading.RLock()
         self._unsaved = Changes()
         self._retry_at = -math.inf
-        self._unreadable: set[int] = set()
+        self._unreadable: set[object] = set()
         self._skipped = metrics.counter("history_unreadable", "Stored records that were skipped.")
 
     @contextmanager
@@ -170,9 +176,13 @@ class IncidentStore:
         query = "SELECT 1 FROM batches WHERE batch_id = ?"
         return batch_id in self._unsaved.batches or bool(self._read(query, batch_id))
 
-    def note(self, name: str) -> bytes | None:
-        rows = self._read("SELECT value FROM notes WHERE name = ?", name)
-        return rows[0][0] if rows else None
+    def note(self, name: str, parse: Callable[[bytes], T]) -> T | None:
+        rows = self._read("SELECT name, value FROM notes WHERE name = ?", name)
+        return next(iter(self._parsed(rows, parse)), None)
+
+    def unjudged(self, name: str, parse: Callable[[bytes], T]) -> list[T]:
+        query = "SELECT name, rows FROM unjudged WHERE name = ? AND length(rows) ORDER BY place"
+        return self._parsed(self._read(query, name), parse)
 
     def last_id(self) -> int:
         return sum(last or 0 for (last,) in self._read("SELECT max(id) FROM incidents"))
@@ -247,15 +257,15 @@ class IncidentStore:
         query = f"SELECT id, body FROM bodies JOIN incidents USING (id) WHERE {condition}"
         return self._parsed(self._read(query, *values), Incident.model_validate_json)
 
-    def _parsed(self, rows: Sequence[tuple[int, Any]], parse: Callable[[Any], T]) -> list[T]:
-        """Each row is an incident's ID and something of it. One that cannot be read is skipped."""
+    def _parsed(self, rows: Sequence[tuple[object, Any]], parse: Callable[[Any], T]) -> list[T]:
+        """Each row is a name or an incident's ID, then a value. A bad one is skipped."""
         parsed = []
         for number, stored in rows:
             try:
                 parsed.append(parse(stored))
-            except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+            except (ValueError, LookupError, TypeError, AttributeError, OverflowError, zlib.error):
                 if number not in self._unreadable:
-                    log.warning("a record of incident %d cannot be read, and is skipped", number)
+                    log.warning("record %s of the history cannot be read, and is skipped", number)
                     self._unreadable.add(number)
                     self._skipped.inc()
         return parsed
@@ -287,6 +297,10 @@ def _write(connection: sqlite3.Connection, changes: Changes, now: float) -> None
     run(f"INSERT OR REPLACE INTO deliveries VALUES ({places})", changes.deliveries.values())
     run("INSERT OR IGNORE INTO batches (batch_id) VALUES (?)", zip(changes.batches))
     run("INSERT OR REPLACE INTO notes VALUES (?, ?)", changes.notes.items())
+    for (name, place), rows in changes.unjudged.items():
+        if place == 0:
+            connection.execute("DELETE FROM unjudged WHERE name = ?", [name])
+        connection.execute("INSERT INTO unjudged VALUES (?, ?, ?)", [name, place, rows])
 
 
 def _priority(incident: Incident) -> int:

@@ -2,8 +2,11 @@
 
 import json
 import shutil
+import sqlite3
 import stat
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -66,6 +69,30 @@ def test_after_a_crash_an_acked_scan_is_sent_once_and_counts_once(scene, judged)
     if judged:
         flows = scene.manager.packets(incident.id).flows["flow_id"]
         assert sorted(flows) == sorted(example["flow_id"] for example in incident.examples)
+
+
+def test_rows_that_wait_for_their_tick_outlast_two_crashes(scene):
+    for first in range(3000, 3600, 100):
+        feed(scene.manager, batches_of(probes(range(first, first + 100))))
+        if first in (3200, 3400):
+            scene.crash()
+    scene.rest()
+    scene.crash()
+    scene.rest()
+    assert [incident.flows for incident in scene.incidents()] == [600]
+    assert scene.said("flows") == ["600"]
+
+
+def test_alerts_go_on_with_damaged_profiles_and_notes(tmp_path, caplog):
+    with Scene(tmp_path) as scene:
+        scene.see(probes())
+    with closing(sqlite3.connect(tmp_path / "alerts.sqlite")) as history, history:
+        history.execute("UPDATE notes SET value = 'x'")
+        history.execute("UPDATE unjudged SET rows = x'00' WHERE name = 'records tap'")
+    with Scene(tmp_path, model=lambda: ("first", SimpleNamespace(profiles={"x": 1}))) as scene:
+        scene.see(probes(src="10.0.0.7", at=60))
+        assert len(scene.sent()) == sample(scene.metrics, "history_unreadable_total") == 2
+    assert "train again" in caplog.text
 
 
 def test_an_open_incident_goes_on_after_a_restart_without_a_second_alert(scene):

@@ -71,7 +71,7 @@ class Outputs:
             with unless_full():
                 self._file.append(b"")  # a wrong path is an error now, and shippers find the file
         # Losses outlast the process, so that one just before a crash still reaches Prometheus.
-        self._count(Counter(orjson.loads(self._store.note(_LOSSES) or b"{}")) - self._losses)
+        self._count(Counter(self._store.note(_LOSSES, orjson.loads)) - self._losses)
         self._queues = {key: _Queue(each, self._finish) for key, each in self._receivers.items()}
         try:
             self.send(self._store.waiting_deliveries())
