@@ -32,6 +32,8 @@ from oddflow.traffic.stream import FlowStream
 FLUSH_SECONDS = 0.5
 # At shutdown, requests that are running get this long to end.
 DRAIN_SECONDS = 4.0
+# An open stream keeps room for one batch of heads, so its batches are small.
+STREAM_BATCH_FLOWS = 512
 _ONE_PACKET = bytes.fromhex(
     "d4c3b2a1 0200 0400 00000000 00000000 ffff0000 65000000"  # pcap, raw IP
     "01000000 00000000 1c000000 1c000000"  # a record of 28 bytes
@@ -112,7 +114,7 @@ class Gateway:
             capture = self._new_capture(False, max_decompressed_bytes=self.limits.upload_bytes)
             with closing(Job(capture, chunk)) as job:
                 return self._run(job, client_left)
-        new_capture = partial(self._new_capture, chunk.alerts)
+        new_capture = partial(self._new_capture, chunk.alerts, batch_flows=STREAM_BATCH_FLOWS)
         with self.streams.job(stream, chunk, new_capture) as (owner, job):
             self._run(job, client_left)
             owner.unseen = owner.unseen and client_left()

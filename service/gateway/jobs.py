@@ -59,6 +59,7 @@ class Capture:
         self.results = ResultSummary(worker.model, worker.card.calibrated)
         self._options = replace(options, snap_bytes=SNAP_BYTES, records=alerts)
         self._flows: FlowStream | None = FlowStream(self._options)
+        self._empty_bytes = self._flows.memory_bytes
         self._summary = self._flows.summary()
         self._meter = TrafficMeter(backend.metrics)
         self._file_bytes = 0  # of the file that is being read
@@ -67,8 +68,8 @@ class Capture:
 
     @property
     def memory_bytes(self) -> int:
-        flows = self._flows
-        return flows.memory_bytes if flows else 0
+        """What its flows have added to an empty table."""
+        return flows.memory_bytes - self._empty_bytes if (flows := self._flows) else 0
 
     def read(self, chunk: Chunk) -> Iterator[Segment]:
         if flows := self._flows:

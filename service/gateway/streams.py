@@ -24,8 +24,10 @@ from oddflow.service.metrics import Metrics
 TURN_SECONDS = 30.0
 # An ended stream keeps its last reply for a repeat, and does not count as open.
 MAX_ENDED_STREAMS = 256
-# For the flow tables of all streams together. Beyond it, only the oldest stream may grow.
+# For the open flows of all streams together. Beyond it, only the oldest stream may grow.
 MAX_TABLE_BYTES = 512 << 20
+# A chunk that is being read counts for what it may add: a flow takes ten times its smallest packet.
+GROWTH, MAX_GROWTH_BYTES = 10, 64 << 20
 # How long flows that a client never saw wait for their scores, so that their records follow them.
 SCORING_SECONDS = 3.0
 
@@ -69,6 +71,7 @@ class Stream:
         self.used_at = time.monotonic()
         self.gone = False  # takes no more chunks, and waits to be flushed
         self.unseen = False  # the client has not had the last job's reply
+        self.reserved_bytes = 0  # what its table may come to, while a chunk is read
         self._outbox = outbox
         self._seq = -1
         self._fingerprint = (0, 0, False)
@@ -139,7 +142,7 @@ class Streams:
             raise OverloadError("an earlier chunk of this stream is still being scored")
         try:
             if not chunk.final and not stream.repeats(chunk):
-                self._check_memory(stream)
+                self._reserve(stream, chunk)
             yield stream, stream.job_for(chunk)
         except (ConflictError, OverloadError, UnavailableError):
             raise  # the stream is intact
@@ -147,7 +150,7 @@ class Streams:
             self._retire(name, stream)
             raise
         finally:
-            stream.used_at = time.monotonic()
+            stream.used_at, stream.reserved_bytes = time.monotonic(), 0
             stream.turn.release()
 
     def discard(self, name: str) -> None:
@@ -198,11 +201,14 @@ class Streams:
         else:
             stream.discard()
 
-    def _check_memory(self, stream: Stream) -> None:
-        streams = [each for each in list(self._streams.values()) if not each.ended]
-        used = sum(each.capture.memory_bytes for each in streams)
-        if used > MAX_TABLE_BYTES and stream is not streams[0]:
-            raise OverloadError("the open streams have as many flows as fit in memory")
+    def _reserve(self, stream: Stream, chunk: Chunk) -> None:
+        growth = min(GROWTH * sum(file.size for file in chunk.files), MAX_GROWTH_BYTES)
+        with self._lock:
+            streams = [each for each in self._streams.values() if not each.ended]
+            used = sum(max(each.capture.memory_bytes, each.reserved_bytes) for each in streams)
+            if used + growth > MAX_TABLE_BYTES and stream not in streams[:1]:
+                raise OverloadError("the open streams have as many flows as fit in memory")
+            stream.reserved_bytes = stream.capture.memory_bytes + growth
 
     def _count_open(self) -> int:
         return sum(not stream.ended for stream in list(self._streams.values()))
