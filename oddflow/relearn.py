@@ -75,7 +75,7 @@ def _train(out: Path, plan: Plan, flows: TrainingSet, device: str) -> None:
         if (done := round(start + (end - start) * step / steps, 2)) > said:
             _say(Report(progress=(said := done)))
 
-    sample = Sample(flows.heads, flows.flows_seen, profiles=flows.habits)
+    sample = Sample(flows.heads, flows.flows_seen, profiles=flows.profiles)
     trainer = Trainer(sample, PRESETS["default"], plan.seed, device, plan.effort)
     trainer.train(out, Watcher(lambda text: _say(Report(note=text)), progress))
 

@@ -148,4 +148,4 @@ def retry(
     return result
 
 
-Trouble, persist = ErrorLog, retry
+Trouble = ErrorLog

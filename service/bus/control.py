@@ -93,7 +93,7 @@ class Control(BaseModel, frozen=True):
     models: Selection = Selection()
     thresholds: ThresholdSettings = ThresholdSettings()
     sampled_share: float = 0  # of the tap's flows, those whose packets the baseline wants
-    quota: Quota = Quota()
+    quota: Quota | None = Quota()  # None while a model with only profiles judges the backlog
     answers: dict[str, int] = {}  # by the ID of a ThresholdRequest: 0, or an errno
 
 

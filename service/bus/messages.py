@@ -77,10 +77,6 @@ class _MonitorBatch:
         """The same for all the batches of one tap, run of files or abandoned stream."""
         return self.batch_id.partition("-")[0]
 
-    @property
-    def ticket(self) -> str:  # old
-        return self.batch_id
-
 
 @dataclass(frozen=True)
 class ScoredBatch(_MonitorBatch):

@@ -46,7 +46,7 @@ class ControlWriter:
         self._claim: Claim | None = None  # None while this gateway is not the monitor
         self._thresholds = self._saved = ThresholdSettings()
         self._sampled_share = 1.0
-        self._quota = Quota()
+        self._quota: Quota | None = Quota()
         self._answers: dict[str, int] = {}
 
     @property
@@ -106,7 +106,7 @@ class ControlWriter:
             self._apply(request)
             self._publish()
 
-    def ask_for(self, sampled_share: float, quota: Quota) -> None:
+    def ask_for(self, sampled_share: float, quota: Quota | None) -> None:
         """What the baseline wants. A new quota is on the bus when this returns."""
         with self.lock:
             changed = quota != self._quota

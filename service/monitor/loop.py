@@ -5,6 +5,7 @@ It runs in the gateway that holds the deployment's state folder. Other gateways 
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from cachetools import FIFOCache
 
+from oddflow.addresses import HomeNet
 from oddflow.models.folder import Contents
 from oddflow.service.bus import MAX_ATTEMPTS, Bus, Delivery, Queue, UnavailableError, dead_letter
 from oddflow.service.bus.archive import Archives
@@ -36,8 +38,6 @@ WAIT_SECONDS = 0.25
 MAX_BATCHES_TAKEN = 16
 # A batch can come twice when its producer could not tell whether the first sending worked.
 MAX_REMEMBERED_BATCHES = 65_536
-# Batches are stored and acked together: when the queue is empty, or after this long.
-COMMIT_SECONDS = 0.5
 TAKEOVER_SECONDS = 30.0
 
 
@@ -66,8 +66,9 @@ class Monitor:
         self.incidents = IncidentManager(
             state, metrics, options.alerting, options.outputs, self.current_model
         )
+        home, feedback = HomeNet(options.alerting.home_net), self.incidents.feedback
         self.learner = Learner(
-            state, metrics, options.learning, options.device, self.control, self.incidents.feedback
+            state, metrics, options.learning, home, options.device, self.control, feedback
         )
         self.recent = RecentFlows()
         self.flow_log = FlowLog(state, metrics, options.flow_log)
@@ -75,8 +76,8 @@ class Monitor:
         self._active = threading.Event()
         self._standing_by = ""  # why, as it was last logged
         self._errors = ErrorLog("the monitor")
-        self._unacked: dict[str, Delivery] = {}  # by entry, oldest first
-        self._take_at = self._committed_at = 0.0
+        self._unacked: dict[str, tuple[Delivery, float]] = {}  # by entry, with when each was added
+        self._take_at = self._renew_at = 0.0
         self._seen: FIFOCache[tuple[type, str], None] = FIFOCache(MAX_REMEMBERED_BATCHES)
         gauge = metrics.gauge("monitor", "1 in the gateway that keeps the alerts and learns.")
         gauge.set_function(self._active.is_set)
@@ -145,45 +146,52 @@ class Monitor:
 
     def _stop(self) -> None:
         self._active.clear()
-        self._unacked.clear()
-        self._parts.close()
+        added, self._unacked = self._unacked, {}
+        self._parts.close()  # each stores what it has
+        with suppress(UnavailableError):
+            for delivery, _ in added.values():
+                self._bus.ack(delivery)
 
     def _step(self) -> None:
         self._follow_claim()
         if not self._active.is_set():
             time.sleep(WAIT_SECONDS)
             return
-        taken = self._take()
-        for delivery in taken:
+        for delivery in self._take():
+            # At its last try a batch is alone, so that one which kills gateways takes no other.
+            if alone := delivery.attempt == MAX_ATTEMPTS:
+                self._commit(math.inf)
             try:
                 self._add(delivery)
             except Exception as error:
                 self._errors.report(error)
                 self._bus.release(delivery)
-        waited = time.monotonic() - self._committed_at >= COMMIT_SECONDS
-        if self._unacked and (not taken or waited):
-            self._commit()
+            if alone:
+                self._commit(math.inf)
+        self._commit(self.flow_log.flushed_at)
 
     def _take(self) -> list[Delivery]:
+        if self._unacked and time.monotonic() > self._renew_at:
+            self._bus.renew([delivery for delivery, _ in self._unacked.values()])
+            self._renew_at = time.monotonic() + self._bus.lease / 6
         if lapsed := self._bus.reclaim([Queue.MONITOR]):
             return [lapsed]
         if time.monotonic() < self._take_at:
             time.sleep(WAIT_SECONDS)
             return []
-        wait = 0 if self._unacked else WAIT_SECONDS
-        return self._bus.take([Queue.MONITOR], MAX_BATCHES_TAKEN, wait)
+        return self._bus.take([Queue.MONITOR], MAX_BATCHES_TAKEN, WAIT_SECONDS)
 
-    def _commit(self) -> None:
+    def _commit(self, added_before: float) -> None:
         """An ack tells the producer that its batch is stored, and moves a followed folder on.
 
         Only on a full disk is a batch acked while its incidents wait in memory, so alerts go on.
         """
-        self._committed_at = time.monotonic()
-        self.incidents.commit()
-        self.learner.publish_quota()
-        for entry, delivery in list(self._unacked.items()):
+        if due := [delivery for delivery, at in self._unacked.values() if at < added_before]:
+            self.incidents.commit()
+            self.learner.publish_quota()
+        for delivery in due:
             self._bus.ack(delivery)
-            del self._unacked[entry]
+            del self._unacked[delivery.entry]
 
     def _add(self, delivery: Delivery) -> None:
         if delivery.entry in self._unacked:  # its lease lapsed during an outage
@@ -205,7 +213,7 @@ class Monitor:
             else:
                 self._add_records(batch)
             self._seen[key] = None
-        self._unacked[delivery.entry] = delivery
+        self._unacked[delivery.entry] = delivery, time.monotonic()
 
     def _add_scores(self, batch: ScoredBatch) -> None:
         self.flow_log.add_scores(batch)

@@ -24,10 +24,10 @@ from tests.service.doubles import (
     Card,
     alerts_in,
     capture_from,
-    findings_from,
     gateway_on,
     heads_from,
     sample,
+    scored_from,
     worker_on,
 )
 from tests.service.processes import START_SECONDS, Role, wait_until
@@ -347,7 +347,7 @@ def test_the_starter_ranks_without_verdicts_and_a_bad_file_is_named(visit, servi
 
 def test_moving_the_rate_shows_what_it_would_flag_before_it_is_applied(visit, service):
     front = service()
-    front.gateway.monitor.recent.add(findings_from(heads_from(range(1000, 1100))))
+    front.gateway.monitor.recent.add(scored_from(heads_from(range(1000, 1100))))
     with visit(front.url, "#capture") as page:
         score(page, ("three.pcap", capture_from([1010, 1035, 1090])))
         page.get_by_role("link", name="Tuning").click()

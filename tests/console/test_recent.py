@@ -12,7 +12,7 @@ from oddflow.service.monitor.recent import (
     SLOTS,
     RecentFlows,
 )
-from tests.service.doubles import PortModel, findings_from, heads_from
+from tests.service.doubles import PortModel, heads_from, scored_from
 
 START = 1_800_000_000
 HOUR = SLOTS * SLOT_SECONDS
@@ -37,7 +37,7 @@ def recent(clock):
 
 def scored(ports, **card):
     """A flow scores its port's last two digits, over 10."""
-    return findings_from(heads_from(ports), model=PortModel(**card))
+    return scored_from(heads_from(ports), model=PortModel(**card))
 
 
 def ranked(recent):

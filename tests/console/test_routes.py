@@ -7,7 +7,7 @@ import pytest
 from oddflow.service.access import PAGES
 from oddflow.service.gateway.page import STATIC
 from tests.packets import CLIENT, SERVER, START, ethernet, ip, pcap, udp
-from tests.service.doubles import capture_from, findings_from, heads_from
+from tests.service.doubles import capture_from, heads_from, scored_from
 
 
 def test_an_upload_is_explained_without_being_counted_again(service):
@@ -63,7 +63,7 @@ def test_explaining_waits_its_turn_with_the_uploads(service):
 
 def test_recent_flows_are_counted_listed_and_explained(service):
     front = service()
-    front.gateway.monitor.recent.add(findings_from(heads_from([1010, 1090, 1035])))
+    front.gateway.monitor.recent.add(scored_from(heads_from([1010, 1090, 1035])))
     recent = front.http.get("/recent").json()
     assert [sum(recent["series"][name]) for name in ("flows", "anomalous")] == [3, 2]
     assert {"false_alarm_rate": 0.0001, "flows": 1} in recent["would_flag"]

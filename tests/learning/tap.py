@@ -6,9 +6,12 @@ import numpy as np
 
 from oddflow.incidents.leads import time_of
 from oddflow.models.results import DETECTORS, Results
-from oddflow.service.bus.messages import Origin, ScoredBatch
+from oddflow.service.bus.messages import Origin, RecordBatch, ScoredBatch
 from oddflow.service.bus.sampling import rows_with_packets
+from oddflow.traffic.options import TrafficOptions
+from oddflow.traffic.stream import FlowStream
 from tests.alerts.scenes import stored_incident
+from tests.packets import RAW, START, connection, pcap
 from tests.service.doubles import heads_from
 
 EPOCH = 1_800_000_000
@@ -41,6 +44,15 @@ def confirmed(port):
     return stored_incident(
         1, src_ip=None, dest_ip=None, hosts=[], proto=None, dest_port=port, **times
     )
+
+
+def recorded(seconds, client):
+    """The flow record of one connection at that time."""
+    packets = [(EPOCH - START + seconds, packet) for packet in connection(client=client)]
+    stream = FlowStream(TrafficOptions(records=True))
+    list(stream.feed(pcap(packets, RAW)))
+    list(stream.finish())
+    return RecordBatch("batch", Origin.TAP, "", stream.take_records())
 
 
 def seconds_of(heads):

@@ -1,11 +1,14 @@
 """The sample of the tap, and its files."""
 
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from safetensors import numpy as safetensors
 
+from oddflow.addresses import HomeNet
+from oddflow.behaviour.baseline import to_arrays
 from oddflow.models.encoding.grid import SNAP_BYTES
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.metrics import Metrics
@@ -17,7 +20,9 @@ from oddflow.service.monitor.learning.status import learning_summary
 from oddflow.settings import SettingsError
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.storage import heads_to_arrays
-from tests.learning.tap import DAY, HOUR, MINUTE, damage, flows_at, judged, seconds_of
+from tests.conftest import ROOT
+from tests.learning.tap import DAY, HOUR, MINUTE, damage, flows_at, judged, recorded, seconds_of
+from tests.packets import connection, heads_of
 
 LIMITS = (5000, 1000)
 
@@ -151,7 +156,7 @@ def test_a_bad_length_of_time_names_its_option():
 
 
 def opened(folder, **options):
-    return BaselineStore(folder, LearningOptions(**options), Metrics(MemoryBus()))
+    return BaselineStore(folder, LearningOptions(**options), HomeNet(), Metrics(MemoryBus()))
 
 
 @pytest.fixture
@@ -159,6 +164,7 @@ def saved(tmp_path):
     store = opened(tmp_path)
     store.add_scores(judged(flows_at(0, HOUR, 1200, vlan=(3, 4)), np.arange(1200) < 9))
     store.add_scores(judged(flows_at(0, HOUR, 50, window=1)))
+    store.add_records(recorded(0, "10.0.0.1"))
     store.save()
     return store
 
@@ -167,16 +173,57 @@ def saved(tmp_path):
 def test_all_of_it_survives_a_restart_even_with_another_span(saved, tmp_path, span):
     opened(tmp_path, learn_time=span).save()
     again = opened(tmp_path, learn_time=span)
-    (old, seen, habits), (new, seen_again, habits_again) = (
-        saved.draw([], None),
-        again.draw([], None),
-    )
+    (old, seen, observed), (new, seen_again, observed_again) = saved.draw(), again.draw()
     np.testing.assert_equal(heads_to_arrays(new), heads_to_arrays(old))
-    np.testing.assert_equal(habits_again, habits)
+    np.testing.assert_equal(to_arrays(observed_again), to_arrays(observed))
+    assert clients_in(again) == {"10.0.0.1"}
     assert seen == seen_again == 1200
     extent, drift = again.extent(), again.drift(("first", 0.001))
     assert (drift.flows, drift.flagged) == (1250, 9)
     assert extent.seconds == pytest.approx(HOUR, rel=0.02)
+
+
+def clients_in(store):
+    return set(store.draw()[2].contacts["src_ip"])
+
+
+def roll_on(store, start, seconds, client):
+    store.add_scores(judged(flows_at(start, seconds, 12_000)))
+    store.add_records(recorded(start + seconds, client))
+    store.expire()
+
+
+def test_the_profiles_roll_on_with_the_sample(saved):
+    roll_on(saved, HOUR, 22 * HOUR, "10.0.0.2")
+    assert clients_in(saved) == {"10.0.0.1", "10.0.0.2"}
+    roll_on(saved, 23 * HOUR, 6 * HOUR, "10.0.0.3")
+    assert clients_in(saved) == {"10.0.0.2", "10.0.0.3"}
+
+
+def test_the_habits_of_version_1_last_as_long_as_its_sample(tmp_path):
+    shutil.copytree(ROOT / "tests/formats/1/state/baseline", folder := tmp_path / "baseline")
+    store = opened(folder)
+    known, start = clients_in(store), seconds_of(store.draw()[0]).max()
+    roll_on(store, start, DAY - store.extent().seconds / 2, "10.9.9.1")
+    store.save()
+    store = opened(folder)
+    assert known and clients_in(store) == {*known, "10.9.9.1"}
+    roll_on(store, start + DAY, 2 * HOUR, "10.9.9.2")
+    assert clients_in(store) == {"10.9.9.1", "10.9.9.2"}
+
+
+def test_a_password_that_version_1_stored_is_masked_at_the_first_save(tmp_path, monkeypatch):
+    def stored():
+        return b"".join(path.read_bytes() for path in tmp_path.iterdir())
+
+    with monkeypatch.context() as patch:
+        patch.setattr(f"{RollingSample.__module__}.mask_credentials", lambda heads: heads)
+        login = heads_of(connection(dest_port=21, data=[b"PASS hunter22\r\n"]))
+        (store := opened(tmp_path)).add_scores(judged(login))
+        store.save()
+    assert b"hunter22" in stored()
+    opened(tmp_path).save()
+    assert b"hunter22" not in stored() and opened(tmp_path).extent().flows_held == 1
 
 
 def test_a_save_writes_only_what_is_new_and_deletes_what_is_old(saved, tmp_path):
@@ -193,7 +240,7 @@ def test_a_save_writes_only_what_is_new_and_deletes_what_is_old(saved, tmp_path)
     assert len(files()) <= 290 and not files() & before
 
 
-def test_a_long_run_saves_its_slots_each_minute_and_its_habits_seldom(tmp_path, monkeypatch):
+def test_a_long_run_saves_its_slots_each_minute_and_its_profiles_seldom(tmp_path, monkeypatch):
     clock, written = SimpleNamespace(monotonic=lambda: 0), []
     module = "oddflow.service.monitor.learning.baseline"
     monkeypatch.setattr(f"{module}.time", clock)

@@ -75,7 +75,7 @@ def test_a_sidecar_learns_and_trains_through_two_kills(tmp_path):
         assert summary["model"] == model["id"] and summary["anomalous"] > 0
         assert service.terminate() == 0
     card, contents = folder.read(state / "models" / "current")
-    assert card.id == model["id"] and contents.habits
+    assert card.id == model["id"] and contents.profiles
     assert oddflow.load(model["learning"]["current"]["folder"])
 
 

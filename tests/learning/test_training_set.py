@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+from oddflow.behaviour.profiles import Observed
 from oddflow.captures import CaptureReader
 from oddflow.errors import ModelError
 from oddflow.models.encoding.grid import SNAP_BYTES
@@ -32,7 +33,7 @@ def training_set(examples, trial=True):
     sample = flows_at(0, DAY, 10_000, dest_port=np.arange(10_000) % 100 == 0)
     normal = flows_at(-DAY, 1, examples, dest_port=MARKED, src_port=np.arange(examples))
     feedback = Feedback(normal, [confirmed(BAD)])
-    return TrainingSet.prepare(sample, 10_000, {}, feedback, trial)
+    return TrainingSet.prepare(sample, 10_000, Observed(), feedback, trial)
 
 
 def test_confirmed_flows_are_left_out_and_a_tenth_is_kept_for_the_trial():

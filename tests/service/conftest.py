@@ -10,6 +10,12 @@ from tests.service.redis_server import RedisServer
 LEASE = 0.6
 
 
+@pytest.fixture(autouse=True)
+def quick_acks(monkeypatch):
+    """The monitor acks a batch once the flow log has it."""
+    monkeypatch.setattr("oddflow.service.monitor.flow_log.log.FLUSH_SECONDS", 0.1)
+
+
 @pytest.fixture(scope="session")
 def shared_redis(program, tmp_path_factory):
     with RedisServer(program("redis-server"), tmp_path_factory.mktemp("redis")) as server:

@@ -50,14 +50,14 @@ def assert_same(records, expected):
         assert ours == theirs
 
 
-def odd_packets(ports, pair=1, packets=HEAD_PACKETS):
+def odd_packets(ports, pair=1, packets=HEAD_PACKETS, size=64):
     """Pcap records of UDP noise from these ports of one host. A full head is final at once."""
     hosts, records = bytes([192, 0, 2, pair, 198, 51, 100, pair]), []
     for port in ports:
         noise = Random(port)
         for number in range(packets):
-            packet = struct.pack("!HHHHBBH", 0x4500, 92, number, 0, 3, 17, 0) + hosts
-            packet += struct.pack("!HHHH", port, 999, 72, 0) + noise.randbytes(64)
+            packet = struct.pack("!HHHHBBH", 0x4500, 28 + size, number, 0, 3, 17, 0) + hosts
+            packet += struct.pack("!HHHH", port, 999, 8 + size, 0) + noise.randbytes(size)
             now = divmod(time.time_ns() // 1000, 10**6)
             records.append(struct.pack("<IIII", *now, len(packet), len(packet)) + packet)
     return b"".join(records)

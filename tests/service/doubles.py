@@ -101,9 +101,6 @@ def scored_from(heads, origin=Origin.TAP, model=None):
     return ScoredBatch(uuid4().hex, model.card.id, origin, 0.001, results, rows, heads)
 
 
-findings_from = scored_from
-
-
 @contextmanager
 def worker_on(bus, model=None, rate=0.001):
     """Yields the worker's metrics."""

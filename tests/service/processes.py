@@ -31,6 +31,11 @@ def wait_until(condition, seconds=20, pause=0.02):
     return value
 
 
+def peak_mib(role):
+    status = Path(f"/proc/{role.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
+
+
 def own_token(request):
     """For httpx's `auth`: sends the token that a role has made for its tap, if it has."""
     if token := find_token(request.url.host, request.url.port):

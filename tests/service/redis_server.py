@@ -4,6 +4,8 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from urllib.parse import quote, urlencode
 
@@ -17,7 +19,7 @@ from tests.service.processes import wait_until
 # The ACL rules that docs/service.md gives.
 RIGHTS = (
     *("~{oddflow*", "+@stream", "+@list", "+@hash", "+get", "+set", "+del", "+expire"),
-    *("+eval", "+time", "+info", "+select", "+asking", "+cluster|slots"),
+    *("+eval", "+time", "+info", "+select", "+asking", "+cluster|slots", "+client|info"),
 )
 SLOTS = 16_384
 _reservations = []
@@ -62,6 +64,30 @@ def round_trip(bus):
     assert scored.message.body == b"odd"
     assert bus.ack(scored)
     assert replies(bus, "inbox") == [b""]
+
+
+@contextmanager
+def relay(ports, pause=0.0, host="127.0.0.1"):
+    """Yields a port that leads to `ports[0]`, pausing after every 64 KiB that goes that way."""
+
+    def carry(source, sink, pause):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+                time.sleep(pause * len(data) / (1 << 16))
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                near = sockets.enter_context(listener.accept()[0])
+                far = sockets.enter_context(socket.create_connection((host, ports[0])))
+                for ends in ((near, far, pause), (far, near, 0)):
+                    threading.Thread(target=carry, args=ends, daemon=True).start()
+
+    with ExitStack() as sockets, socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        yield listener.getsockname()[1]
+        listener.shutdown(socket.SHUT_RDWR)
 
 
 class Certificates:

@@ -11,12 +11,15 @@ import httpx
 import pytest
 
 from oddflow.service.bus.redis import RedisBus
+from tests.packets import RAW as RAW_IP
+from tests.packets import connection, pcap
 from tests.service import processes
-from tests.service.deployment import SUSPECT, eventually, metric
+from tests.service.deployment import SUSPECT, eventually, metric, odd_packets
 from tests.service.doubles import worker_on
 from tests.service.processes import Role, own_token
 
 LEASE = 1.0
+BURST = 30_000  # flows
 RAW = {"false_alarm_rate": 0.001, "thresholds": {"score": 7}}
 # oddflow with short waits, and with a bug in learning for as long as the file $BUG exists.
 HURRIED = f"""
@@ -135,3 +138,20 @@ def test_a_log_shipper_can_read_the_alerts_and_nothing_else(start, trained_model
     assert {"baseline", "models", "alerts.sqlite"} <= {path.name for path in state.iterdir()}
     assert [path.name for path in files if path.stat().st_mode & 0o077] == ["eve.json"]
     assert state.stat().st_mode & 0o777 == 0o750 and (state / "eve.json").stat().st_size
+
+
+def test_on_the_first_day_a_burst_is_kept_from_the_networks_and_no_password_is_stored(
+    start, tmp_path
+):
+    serve = start("serve", "--port", 0, "--state", tmp_path, "-", stdin=subprocess.PIPE)
+    login = connection(dest_port=21, data=[b"USER me\r\n", b"331\r\n", b"PASS hunter22\r\n"])
+    serve.process.stdin.write(pcap(login, RAW_IP))
+    serve.process.stdin.flush()
+    eventually(lambda: get(serve, "/learning").json()["baseline_flows"])
+    serve.process.stdin.write(odd_packets(range(1, BURST + 1), packets=1))
+    serve.process.stdin.flush()
+    eventually(lambda: metric(serve.url, "results_total") == 1 + BURST)
+    assert metric(serve.url, "flows_without_networks_total") > BURST / 2
+    assert serve.terminate() == 0
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "baseline").iterdir())
+    assert b"PASS xxxxxxxx" in stored and b"hunter22" not in stored

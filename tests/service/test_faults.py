@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ import pytest
 
 from oddflow.models.results import DEFAULT_FALSE_ALARM_RATE
 from oddflow.service.bus.redis import SOCKET_SECONDS
+from oddflow.service.gateway.streams import MAX_TABLE_BYTES
 from tests.service.deployment import (
     LEASE,
     PCAP_HEADER,
@@ -23,8 +25,11 @@ from tests.service.deployment import (
     post,
     score_suspect,
 )
-from tests.service.processes import own_token
+from tests.service.doubles import capture_from
+from tests.service.processes import own_token, peak_mib
 from tests.service.redis_server import RedisServer
+from tests.tap.rig import assert_balanced
+from tests.tap.wire import Samples
 
 PASSWORD = "s3cret"
 OUTAGE_SECONDS = float(os.environ.get("OUTAGE_SECONDS", LEASE + 1))
@@ -155,7 +160,7 @@ def every_flow_is_odd(site):
 
 
 @pytest.mark.usefixtures("every_flow_is_odd")
-def test_a_killed_gateway_loses_no_findings(site):
+def test_a_killed_gateway_loses_no_batch(site):
     with one_result_each(site, 10):
         site.feed(site.ports(10), pair=2)
     in_hand, later, results = site.ports(20), site.ports(30), site.tap("results_total")
@@ -172,22 +177,59 @@ def test_a_killed_gateway_loses_no_findings(site):
         assert sum(incident["flows"] for incident in incidents) == flows
 
 
-def test_a_second_gateway_stands_by_and_takes_over(site, tmp_path):
-    first, second = site.gateway, site.start_gateway(tmp_path)
-    ports = site.ports(50)
-    assert scored_ports(second.url, ports) == ports
-    with one_result_each(site, 50):
-        site.feed(ports)
-    assert [metric(each.url, "monitor") for each in (first, second)] == [1, 0]
-    assert httpx.get(f"{second.url}/alerts", auth=own_token, timeout=60).status_code == 503
+def test_what_redis_loses_while_the_gateway_is_down_is_counted(site):
+    lost, results = site.tap("results_lost_total"), site.tap("results_total")
+    site.gateway.process.kill()
+    site.gateway.process.wait()
+    site.feed(site.ports(20))
+    eventually(lambda: site.tap("results_total") == results + 20)
+    with killed(site.redis):
+        pass
+    eventually(lambda: site.tap("results_lost_total") == lost + 20)
 
-    first.process.kill()
-    first.process.wait()
-    site.gateway, site.state, results = second, tmp_path, site.tap("results_total")
-    site.feed(site.ports(70))
-    eventually(lambda: site.tap("results_total") == results + 70)
-    site.make_ready()
-    assert site.monitored() == 70
+
+def test_a_small_redis_drains_after_the_worker_was_held_up(site):
+    site.redis.run("CONFIG SET", "maxmemory", "16mb")
+    (first,), ports = site.ports(1), range(30_000, 32_000)
+    with one_result_each(site, 1 + 3 * len(ports)):
+        hold = site.mark("worker", "hold", first)
+        site.feed([first])
+        site.worker.wait_for(hold.name)
+        for pair in (5, 6, 7):
+            site.feed(ports, pair=pair, size=600)
+        site.capture.wait_for("near its maxmemory")
+        hold.unlink()
+    site.redis.run("CONFIG SET", "maxmemory", "0")
+
+
+def test_many_large_streams_share_one_cap(site):
+    url, capture = f"{site.gateway.url}/score", capture_from(range(1, 30_001))
+    before = peak_mib(site.gateway)
+    with httpx.Client(timeout=120) as http, ThreadPoolExecutor(16) as threads:
+
+        def send(name):
+            return http.post(url, params={"stream": name}, content=capture).status_code
+
+        statuses = Counter(threads.map(send, range(64)))
+        assert set(statuses) == {200, 429} and statuses[200] > 16
+        assert peak_mib(site.gateway) - before < 2 * (MAX_TABLE_BYTES >> 20)
+        for name in range(64):
+            http.delete(url, params={"stream": name}).raise_for_status()
+        assert send("later") == 200 and http.delete(url, params={"stream": "later"}).is_success
+
+
+def test_the_counters_add_up_after_a_client_has_left(site):
+    def value():
+        return Samples(httpx.get(f"{site.gateway.url}/metrics", timeout=60).text)
+
+    ports, before = site.ports(300), value()
+    hold = site.mark("worker", "hold", ports[0])
+    with pytest.raises(httpx.ReadTimeout):
+        httpx.post(f"{site.gateway.url}/score", content=PCAP_HEADER + odd_packets(ports), timeout=1)
+    eventually(lambda: value()("flows_dropped_total") == before("flows_dropped_total") + 300)
+    hold.unlink()
+    assert_balanced(after := value())
+    assert after("flows_waiting") == after("flows_open") == 0
 
 
 def test_every_role_stops_cleanly_and_the_taps_last_flows_are_scored(site):

@@ -1,9 +1,8 @@
 """What only a Redis, or a cluster of them, can do to the bus."""
 
-import socket
 import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from itertools import count
 from random import Random
 
@@ -15,7 +14,14 @@ from oddflow.service.bus.redis import MONITORED_SHARE, PREFIX, RedisBus
 from oddflow.service.runtime import retry
 from tests.conftest import ROOT
 from tests.service.processes import wait_until
-from tests.service.redis_server import RedisCluster, RedisServer, message, replies, round_trip
+from tests.service.redis_server import (
+    RedisCluster,
+    RedisServer,
+    message,
+    relay,
+    replies,
+    round_trip,
+)
 
 MEBIBYTE = 1 << 20
 LEASE = 600  # never lapses in a test
@@ -143,30 +149,6 @@ def test_a_frozen_redis_times_out_and_no_reply_goes_astray(own_redis):
     with own_redis.frozen(), pytest.raises(UnavailableError, match="Timeout"):
         bus.setting("a")
     assert retry(lambda: bus.setting("b"), 60) == b"b"
-
-
-@contextmanager
-def relay(ports, pause=0.0):
-    """Yields a port that leads to `ports[0]`, pausing after every 64 KiB that goes that way."""
-
-    def carry(source, sink, pause):
-        with suppress(OSError):
-            while data := source.recv(1 << 16):
-                sink.sendall(data)
-                time.sleep(pause * len(data) / (1 << 16))
-
-    def accept():
-        with suppress(OSError):
-            while True:
-                near = sockets.enter_context(listener.accept()[0])
-                far = sockets.enter_context(socket.create_connection(("127.0.0.1", ports[0])))
-                for ends in ((near, far, pause), (far, near, 0)):
-                    threading.Thread(target=carry, args=ends, daemon=True).start()
-
-    with ExitStack() as sockets, socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=accept, daemon=True).start()
-        yield listener.getsockname()[1]
-        listener.shutdown(socket.SHUT_RDWR)
 
 
 def test_a_model_may_take_longer_to_send_than_the_timeout(own_redis):

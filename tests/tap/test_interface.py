@@ -32,7 +32,7 @@ from tests.packets import (
 )
 from tests.service.doubles import SNAP_BYTES, worker_on
 from tests.service.processes import ODDFLOW, environment, wait_until
-from tests.service.redis_server import RedisServer
+from tests.service.redis_server import RedisServer, relay
 from tests.tap.rig import Collector, assert_balanced, datagram, finals, ports_of, tap_on
 from tests.tap.wire import FEED, TAP, Namespace
 
@@ -252,8 +252,9 @@ def test_rings_share_packets_that_have_no_link_header(wire):
     assert all(lengths) and not set(lengths[0]) & set(lengths[1])
 
 
+@pytest.mark.parametrize("rewritten", [False, True], ids=["direct", "as through a ClusterIP"])
 def test_our_own_redis_traffic_is_left_out_and_that_of_others_is_not(
-    wire, start, program, tmp_path
+    wire, start, program, tmp_path, rewritten
 ):
     with Namespace() as far, ExitStack() as stack:
         wire.ip(f"link set {FEED} netns {far.path}")
@@ -265,7 +266,10 @@ def test_our_own_redis_traffic_is_left_out_and_that_of_others_is_not(
             options = "--bind", "127.0.0.1", "10.9.0.2", "--protected-mode", "no"
             redis = stack.enter_context(RedisServer(program("redis-server"), tmp_path, *options))
         stack.enter_context(wire.inside())
-        stack.enter_context(worker_on(bus := RedisBus(f"redis://10.9.0.2:{redis.port}")))
+        place = f"10.9.0.2:{redis.port}"
+        if rewritten:  # neither the address nor the port that is dialled is on the wire
+            place = f"127.0.0.1:{stack.enter_context(relay([redis.port], host='10.9.0.2'))}"
+        stack.enter_context(worker_on(bus := RedisBus(f"redis://{place}")))
         tap = start(on=bus)
         tap.wait_for("tap_up", 1)
         with socket.create_connection(("10.9.0.2", redis.port), 30, ("10.9.0.3", 0)) as other:

@@ -55,6 +55,7 @@ class FlowLog:
         self._waiting = 0
         self._joiner = Joiner()
         self._written_ms = 0
+        self.flushed_at = 0.0  # what was added before this monotonic time is written, or counted
         self._counting_errors = counting_errors(metrics, "flow_log")
         self._dropped = metrics.counter("flow_log_dropped", "Rows that were not kept.", "reason")
         for reason in ("overload", "disk", "flood"):
@@ -122,16 +123,12 @@ class FlowLog:
     def flush(self, last: bool = False) -> None:
         """Writes the waiting batches as one new file."""
         with self._lock:
-            scores, records = self._scores, self._records
+            scores, records, now = self._scores, self._records, time.monotonic()
             self._scores, self._records, self._waiting = [], [], 0
-        if (flows := self._joiner.join(scores, records, last)).is_empty():
-            return
-        self._written_ms = now_ms = max(self._now_ms(), self._written_ms + 1)
         try:
-            self._replace([], self._write(now_ms, now_ms, flows))
-        except OSError:
-            self._dropped.labels("disk").inc(len(flows))
-            raise
+            self._append(self._joiner.join(scores, records, last))
+        finally:
+            self.flushed_at = now
 
     def compact(self) -> None:
         """Deletes what is past a limit, and merges small files."""
@@ -157,6 +154,16 @@ class FlowLog:
             return False
         self._waiting += count
         return True
+
+    def _append(self, flows: pl.DataFrame) -> None:
+        if flows.is_empty():
+            return
+        self._written_ms = now_ms = max(self._now_ms(), self._written_ms + 1)
+        try:
+            self._replace([], self._write(now_ms, now_ms, flows))
+        except OSError:
+            self._dropped.labels("disk").inc(len(flows))
+            raise
 
     def _halve(self, burst: Segment) -> None:
         keep = burst.rows // 2

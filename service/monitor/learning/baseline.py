@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from oddflow.models.hosts.habits import HabitLearner
+from oddflow.addresses import HomeNet
+from oddflow.behaviour.baseline import Baseline, to_arrays
+from oddflow.behaviour.profiles import Observed
 from oddflow.service.bus.messages import RecordBatch, ScoredBatch
 from oddflow.service.metrics import Metrics
 from oddflow.service.monitor.learning.drift import Drift, DriftReport
@@ -53,38 +54,46 @@ class Extent:
 class BaselineStore:
     """Safe to share between threads, though only one may save."""
 
-    def __init__(self, folder: Path, options: LearningOptions, metrics: Metrics) -> None:
+    def __init__(
+        self, folder: Path, options: LearningOptions, home: HomeNet, metrics: Metrics
+    ) -> None:
         """Reads the folder. A damaged file costs only what it held."""
         self._folder = folder
         self._counting_errors = counting_errors(metrics, "baseline")
         self._lock = threading.Lock()
         self._sample = RollingSample(options.span_seconds, options.learn_flows or 0)
         self._drift = Drift(options.span_seconds)
-        self._habits = HabitLearner()
-        self._unsaved = False
         self._opened_at = self._slots_due = self._totals_due = time.monotonic()
         for draft in folder.glob(".*"):  # of a write that was killed
             draft.unlink()
         self._sample.restore(
             map(Slot.from_arrays, filter(None, map(_read, folder.glob(SLOT_FILES))))
         )
-        if totals := _read(folder / TOTALS):
+        self._unsaved = any(slot.unsaved for slot in self._sample.slots.values())
+        if totals := _read(folder / TOTALS) or {}:
             self._drift.restore(group_of("drift", totals))
-            self._habits = HabitLearner(group_of("habits-0", totals) or None)
+        # Version 1's habits have no times. They go together, once the sample has rolled past them.
+        habits = group_of("habits-0", totals)
+        self._undated_until_ns = (
+            self._sample.times_ns[1] if habits else int(totals.get("undated_until_ns", [0])[0])
+        )
+        self._profiles = Baseline(home, habits or group_of("profiles", totals))
 
     def add_scores(self, batch: ScoredBatch) -> None:
         with self._lock:
             self._sample.add(batch)
             self._drift.add(batch)
-            self._habits.add(batch.results.flows)
             self._unsaved = True
 
     def add_records(self, batch: RecordBatch) -> None:
-        pass
+        with self._lock:
+            self._profiles.add(batch.records)
+            self._unsaved |= len(batch.records) > 0
 
     def expire(self) -> None:
         with self._lock:
-            self._sample.expire()
+            if self._sample.expire() and self._sample.times_ns[0] > self._undated_until_ns:
+                self._profiles.forget_before(self._sample.times_ns[0])
 
     def extent(self) -> Extent:
         with self._lock:
@@ -100,11 +109,10 @@ class BaselineStore:
                 self._drift.follow(*in_use)
             return self._drift.report()
 
-    def draw(self, distrusted: Collection[str], before: Arrays | None) -> tuple[Heads, int, Arrays]:
-        """The sample, the number of flows that it stands for, and the hosts' habits."""
+    def draw(self) -> tuple[Heads, int, Observed]:
+        """The sample, the number of flows that it stands for, and what the hosts did."""
         with self._lock:
-            habits = self._habits.habits(distrusted, before)
-            return self._sample.heads(), self._sample.flows_seen, habits
+            return self._sample.heads(), self._sample.flows_seen, self._profiles.observed()
 
     def save_if_due(self) -> None:
         if (started := time.monotonic()) < self._slots_due:
@@ -126,19 +134,22 @@ class BaselineStore:
                 return
             self._unsaved = not totals
             slots = list(self._sample.slots.values())
-            saved = self._totals() if totals else None
         try:
             with self._counting_errors:
                 self._save_slots(slots)
-                if saved:
-                    write_arrays(self._folder / TOTALS, saved, FORMAT_VERSION)
+                if totals:
+                    self._save_totals()
         except OSError:
             self._unsaved = True
             raise
 
-    def _totals(self) -> Arrays:
-        habits = {name: np.copy(array) for name, array in self._habits.save().items()}
-        return nested("drift", self._drift.to_arrays()) | nested("habits-0", habits)
+    def _save_totals(self) -> None:
+        with self._lock:
+            drift, observed = self._drift.to_arrays(), self._profiles.observed()
+        totals = nested("drift", drift) | {"undated_until_ns": np.array([self._undated_until_ns])}
+        if observed.kinds:
+            totals |= nested("profiles", to_arrays(observed))
+        write_arrays(self._folder / TOTALS, totals, FORMAT_VERSION)
 
     def _save_slots(self, slots: list[Slot]) -> None:
         paths = [self._folder / SLOT_FILES.replace("*", str(slot.arrived_ns)) for slot in slots]

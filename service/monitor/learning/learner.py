@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from oddflow.addresses import HomeNet
 from oddflow.service.bus import UnavailableError
 from oddflow.service.bus.archive import Archive
 from oddflow.service.bus.control import ModelRef, Quota
@@ -55,12 +56,13 @@ class Learner:
         state: Path,
         metrics: Metrics,
         options: LearningOptions,
+        home: HomeNet,
         device: str,
         control: ControlWriter,
         feedback: Callable[[], Feedback],
     ) -> None:
         """Touches no file: the state folder is this process's only inside `running`."""
-        self._open_baseline = partial(BaselineStore, state / "baseline", options, metrics)
+        self._open_baseline = partial(BaselineStore, state / "baseline", options, home, metrics)
         self._opened: BaselineStore | None = None
         self._options = options
         self._control = control
@@ -167,9 +169,8 @@ class Learner:
         with self._control.lock:  # or a quota that was worked out earlier could be written later
             extent = self._baseline.extent()
             done = self._job.plan or self._calibrated()
-            self._control.ask_for(
-                extent.share, Quota() if done else remaining(extent, self._options)
-            )
+            quota = Quota() if done else remaining(extent, self._options)
+            self._control.ask_for(extent.share, None if self._has_only_profiles() else quota)
 
     def _current_id(self) -> str | None:
         return current.id if (current := self._registry.manifest.current) else None
@@ -179,12 +180,20 @@ class Learner:
             return current.card.calibrated
         return any(worker.card.calibrated for worker in self._control.workers)
 
+    def _has_only_profiles(self) -> bool:
+        """As a model that was trained on logs has. It judges hosts, and no single flow."""
+        current = self._registry.current
+        return bool(current and current.contents.profiles and not current.card.calibrated)
+
+    def _watching(self) -> bool:
+        return self._calibrated() or self._has_only_profiles()
+
     def _training_is_due(self) -> bool:
         """Not before a worker has said whether it was given a model."""
         if not self._control.workers or remaining(self._baseline.extent(), self._options).open:
             return False
         age = time.time() - self._registry.manifest.activated_ns / 1e9
-        return not self._calibrated() or age >= (self._options.retrain_seconds or math.inf)
+        return not self._watching() or age >= (self._options.retrain_seconds or math.inf)
 
     def _begin(self, activate: bool) -> None:
         plan = Plan(
@@ -197,9 +206,8 @@ class Learner:
 
     def _training_inputs(self) -> tuple[TrainingSet, Archive | None]:
         current = self._registry.current if self._calibrated() else None
-        feedback = self._feedback()
-        drawn = self._baseline.draw([], current.contents.profiles if current else None)
-        return TrainingSet.prepare(*drawn, feedback, trial=current is not None), current
+        drawn = self._baseline.draw()
+        return TrainingSet.prepare(*drawn, self._feedback(), trial=current is not None), current
 
     def _take(self, outcome: Outcome) -> None:
         with self._control.changing() as registry:
@@ -219,7 +227,7 @@ class Learner:
             return State.TRAINING, job.progress, f"Training a model: {job.progress:.0%} done."
         if self._registry.is_unfit(self._control.workers):
             return State.FAILED, 0, "No worker can run the model that was chosen."
-        if self._calibrated():
+        if self._watching():
             summary = "Watching the traffic." if extent.flows_seen else "No tap has sent a flow."
             drift = "Far more flows are flagged than was set: the traffic has drifted."
             return State.WATCHING, 1, drift if drifting else summary

@@ -19,6 +19,7 @@ from oddflow.service.bus.messages import ScoredBatch
 from oddflow.service.bus.sampling import draws
 from oddflow.service.store import Arrays, group_of, nested
 from oddflow.traffic.heads import Heads
+from oddflow.traffic.names.credentials import mask_credentials
 from oddflow.traffic.storage import heads_from_arrays, heads_to_arrays
 
 KINDS = ("heads", "windows")
@@ -57,7 +58,7 @@ class Reservoir:
     parts: list[Heads] = field(default_factory=list)
 
     def add(self, heads: Heads) -> None:
-        self.parts.append(heads.cut(SNAP_BYTES))  # training reads no further
+        self.parts.append(mask_credentials(heads).cut(SNAP_BYTES))  # training reads no further
         self.held += len(heads)
         if len(self.parts) > MAX_PARTS:  # the first may be large, so it is not copied
             self.parts[1:] = [Heads.concat(self.parts[1:])]
@@ -110,15 +111,17 @@ class Slot:
 
     @staticmethod
     def from_arrays(saved: Arrays) -> Slot:
-        reservoirs = []
+        """One that version 1 wrote with credentials in it counts as unsaved."""
+        reservoirs, unsaved = [], False
         for kind in KINDS:
             part = group_of(kind, saved)
-            heads = heads_from_arrays(part)
+            heads = mask_credentials(stored := heads_from_arrays(part))
+            unsaved |= not np.array_equal(heads.data, stored.data)
             cutoff, seen = part["bar"].item(), part["seen"].item()
             reservoirs.append(Reservoir(cutoff, seen, len(heads), [heads]))
         arrived, first, last = saved["times"].tolist()
         held = sum(reservoir.held for reservoir in reservoirs)
-        return Slot(arrived, first, last, reservoirs, unsaved=False, saved_flows=held)
+        return Slot(arrived, first, last, reservoirs, unsaved, saved_flows=held)
 
 
 class RollingSample:
@@ -146,6 +149,12 @@ class RollingSample:
     def seconds(self) -> float:
         """The time in which the tap delivered. A gap that spans a whole slot does not count."""
         return sum(map(self._cover, self.slots))
+
+    @property
+    def times_ns(self) -> tuple[int, int]:
+        """Of its first and last flows."""
+        times = [time for slot in self.slots.values() for time in (slot.first_ns, slot.last_ns)]
+        return min(times, default=0), max(times, default=0)
 
     @property
     def full(self) -> bool:
@@ -182,8 +191,8 @@ class RollingSample:
                 if reservoir.held > SLACK * self._limits[kind]:
                     self._trim()
 
-    def expire(self) -> None:
-        """Drop the slots that are no longer recent, and trim the rest. Call it now and then."""
+    def expire(self) -> bool:
+        """Drop the slots that are no longer recent, and trim the rest. True if any was dropped."""
         weights = self._weights(0)  # so that a scan is not taken for plenty of flows
         seconds, seen = self.seconds, weights.sum()
         for number, weight in zip(list(self.slots), weights, strict=True):
@@ -195,6 +204,7 @@ class RollingSample:
                 break
             del self.slots[number]
         self._trim()
+        return len(self.slots) < len(weights)
 
     def heads(self) -> Heads:
         """The sample, in order of time."""

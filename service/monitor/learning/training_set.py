@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, Field
 
+from oddflow.behaviour.baseline import to_arrays
 from oddflow.behaviour.profiles import Observed
 from oddflow.incidents.review import review
 from oddflow.service.monitor.feedback import Feedback
+from oddflow.service.runtime import log
 from oddflow.service.store import Arrays, group_of, nested, read_arrays, write_arrays
 from oddflow.traffic.heads import HEAD_PACKETS, Heads
 from oddflow.traffic.storage import heads_from_arrays, heads_to_arrays
@@ -39,7 +41,7 @@ class Trial(BaseModel):
     current: str = Field(description="That model's ID.")
     false_alarm_rate: float
     unseen: Flagged = Field(description="Recent flows that it did not learn. Fewer is better.")
-    confirmed: Flagged = Field(description="Flows of confirmed incidents. More is better.")
+    confirmed: Flagged = Field(description="Flows of confirmed or blatant attacks. More is better.")
     marked_normal: Flagged = Field(description="Examples marked normal. Fewer is better.")
     stale: bool = Field(default=False, description="The model or the rate has changed since.")
 
@@ -48,26 +50,34 @@ class Trial(BaseModel):
 class TrainingSet:
     heads: Heads  # in order of time
     flows_seen: int
-    habits: Arrays
+    profiles: Arrays
     unseen: Heads  # these three are for the trial
     confirmed: Heads
     marked_normal: Heads
 
     @staticmethod
     def prepare(
-        sample: Heads, flows_seen: int, habits: Arrays, feedback: Feedback, trial: bool
+        sample: Heads, flows_seen: int, observed: Observed, feedback: Feedback, trial: bool
     ) -> TrainingSet:
-        """Flows that were only flagged stay in: without its tail, each model would flag more."""
-        bad = review(Observed(), feedback.confirmed).excludes(sample.flows)
+        """Confirmed and blatant attacks are left out.
+
+        Flows that were only flagged stay in: without its tail, each model would flag more.
+        """
+        reviewed = review(observed, feedback.confirmed)
+        for line in reviewed.lines():
+            log.info("baseline: %s", line)
+        bad, profiles = reviewed.excludes(sample.flows), to_arrays(reviewed.observed)
         rows = np.flatnonzero(~bad)
         runs = np.arange(len(rows)) * RUNS // max(len(rows), 1)
         tried = (runs % ONE_RUN_IN == ONE_RUN_IN // 2) & trial
         heads = _with_copies(sample.take(rows[~tried]), feedback.normal)
         sets = sample.take(rows[tried]), sample.take(np.flatnonzero(bad)), feedback.normal
-        return TrainingSet(heads, flows_seen, habits, *(_at_most(part, MAX_TRIED) for part in sets))
+        return TrainingSet(
+            heads, flows_seen, profiles, *(_at_most(part, MAX_TRIED) for part in sets)
+        )
 
     def write(self, path: Path) -> None:
-        saved = nested("habits", self.habits) | {"seen": np.array([self.flows_seen])}
+        saved = nested("profiles", self.profiles) | {"seen": np.array([self.flows_seen])}
         for name in _SETS:
             saved |= nested(name, heads_to_arrays(getattr(self, name)))
         write_arrays(path, saved, FORMAT_VERSION)
@@ -76,9 +86,8 @@ class TrainingSet:
     def read(path: Path) -> TrainingSet:
         saved = read_arrays(path, FORMAT_VERSION)
         sets = {name: heads_from_arrays(group_of(name, saved)) for name in _SETS}
-        return TrainingSet(
-            flows_seen=saved["seen"].item(), habits=group_of("habits", saved), **sets
-        )
+        profiles = group_of("profiles", saved) or group_of("habits", saved)  # version 1's name
+        return TrainingSet(flows_seen=saved["seen"].item(), profiles=profiles, **sets)
 
 
 def _at_most(heads: Heads, count: int) -> Heads:
