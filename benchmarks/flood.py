@@ -5,17 +5,15 @@ connections and UDP exchanges go on beside it, and must all be scored.
 """
 
 import argparse
-import re
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
-from pathlib import Path
 
 from benchmarks.tap import all_read, over_redis, serving
 from oddflow.service.capture.options import TapOptions
 from tests.packets import CLIENT, SERVER, connection, ethernet, ip, pcap, tcp, udp
-from tests.service.processes import START_SECONDS, wait_until
+from tests.service.processes import START_SECONDS, peak_mib, wait_until
 from tests.tap.wire import TAP, Wire
 
 CAPTURE_FLOWS = 100_000  # tcpreplay changes the addresses each time round
@@ -36,11 +34,6 @@ def talk(number):
     for turn in range(4):
         yield ip(CLIENT, SERVER, udp(port, 443 + number // 60_000, b"%d" % turn))
         yield ip(SERVER, CLIENT, udp(443 + number // 60_000, port, b"%d" % turn))
-
-
-def peak_mib(role):
-    status = Path(f"/proc/{role.process.pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
 
 
 def report(wire, roles):

@@ -26,15 +26,17 @@ from benchmarks.traffic import web_flows
 from oddflow.captures import CaptureReader
 from oddflow.models.model import load
 from oddflow.models.results import DETECTORS, Results, Thresholds
+from oddflow.prefetch import Prefetch
 from oddflow.service import roles
 from oddflow.service.bus import Queue
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.bus.producer import Pipeline
+from oddflow.service.bus.messages import SNAP_BYTES, Origin
+from oddflow.service.bus.producer import Producer, Segment
 from oddflow.service.bus.redis import RedisBus
 from oddflow.service.metrics import Metrics
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
-from tests.service.doubles import Card, gateway_on, worker_on
+from tests.service.doubles import CARD, gateway_on, worker_on
 from tests.service.processes import ODDFLOW, Role, environment, wait_until
 from tests.service.redis_server import RedisServer
 
@@ -43,7 +45,7 @@ REPEATS = 5
 SMALL_FLOWS = 10
 SMALL_REQUESTS = 300
 LARGE_SECONDS = 8  # a large input is sized to take the model about this long
-MOST_FLOWS = 1_000_000
+MAX_FLOWS = 1_000_000
 TRAINING_FLOWS = 5_000
 
 
@@ -55,9 +57,7 @@ class NoModel:
     """Takes no time, which leaves the ceiling that the service puts on any model."""
 
     device = "cuda"  # for a GPU's batch sizes
-
-    def __init__(self, snap_bytes: int) -> None:
-        self.card = Card(snap_bytes=snap_bytes)
+    card = CARD
 
     def judge(self, heads: Heads, *_: object) -> Results:
         scores = np.random.default_rng().random((len(heads), len(DETECTORS)), np.float32)
@@ -122,7 +122,7 @@ class Bench:
         return model
 
     def heads(self, flows: int) -> list[Heads]:
-        options = TrafficOptions(snap_bytes=self.loaded.card.snap_bytes, batch_flows=16_384)
+        options = TrafficOptions(snap_bytes=SNAP_BYTES, batch_flows=16_384)
         return list(CaptureReader([self.capture(flows)], options))
 
     @cached_property
@@ -133,13 +133,13 @@ class Bench:
             started = time.perf_counter()
             self.flagged = (self.loaded.judge(heads, Thresholds()).anomalous == 1).mean()
             seconds = time.perf_counter() - started
-            if flows > 64 and (seconds > 0.5 or flows > MOST_FLOWS / 8):
+            if flows > 64 and (seconds > 0.5 or flows > MAX_FLOWS / 8):
                 return flows / seconds
             flows *= 4
 
     @property
     def large(self) -> int:
-        return min(int(self.speed * LARGE_SECONDS), MOST_FLOWS)
+        return min(int(self.speed * LARGE_SECONDS), MAX_FLOWS)
 
     @contextmanager
     def redis_server(self) -> Iterator[str]:
@@ -171,7 +171,7 @@ class Bench:
     def cli(self):
         score = ["score", "--json", *self.options]
         yield "oddflow score --json", self.rate(lambda path: command(*score, path), self.large)
-        flows = MOST_FLOWS // 2
+        flows = MAX_FLOWS // 2
         yield "oddflow flows --json", self.rate(lambda p: command("flows", "--json", p), flows)
 
     def python(self):
@@ -215,22 +215,20 @@ class Bench:
 
     def ceiling(self):
         bus = MemoryBus()
-        model = NoModel(self.loaded.card.snap_bytes)
-        with worker_on(bus, model), gateway_on(bus, self.folder) as front:
+        with worker_on(bus, NoModel()), gateway_on(bus, self.folder) as front:
             roles.tune_interpreter()
-            upload(front.url, self.capture(MOST_FLOWS // 4))
-            figure = self.rate(lambda path: upload(front.url, path), MOST_FLOWS // 2)
+            upload(front.url, self.capture(MAX_FLOWS // 4))
+            figure = self.rate(lambda path: upload(front.url, path), MAX_FLOWS // 2)
             yield "/score with no model", figure
 
     def bus(self):
         batches = self.heads(65_536) * 16
-        flows, snap_bytes = sum(map(len, batches)), self.loaded.card.snap_bytes
-        with self.redis_server() as url, worker_on(bus := RedisBus(url), NoModel(snap_bytes)):
-            line = Pipeline(
-                bus, Metrics(bus), batches, lane=Queue.FILE, snap_bytes=snap_bytes, patience=10
-            )
+        flows = sum(map(len, batches))
+        with self.redis_server() as url, worker_on(bus := RedisBus(url), NoModel()):
+            feed = Prefetch(map(Segment, batches))
+            producer = Producer(bus, Metrics(bus), feed, Queue.UPLOAD, Origin.UPLOAD, patience=10)
             server = redis.Redis.from_url(url)
-            seconds = timed(lambda: sum(1 for _ in line.replies(lambda: False)))
+            seconds = timed(lambda: sum(1 for _ in producer.replies(lambda: False)))
             used = server.info("cpu")
             busy = used["used_cpu_sys"] + used["used_cpu_user"]
             size = server.info("stats")["total_net_input_bytes"] / flows

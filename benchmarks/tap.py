@@ -84,7 +84,7 @@ def first_scores(wire, serve, send):
         started = time.monotonic()
         send([datagram(40_000 + number)])
         time.sleep(1.9)
-        wait_until(lambda n=number: wire.metrics(serve)("provisional_scored_total") == n)
+        wait_until(lambda n=number: wire.metrics(serve)("flows_scored_total") == n)
         seconds.append(time.monotonic() - started)
     return f"{statistics.median(seconds):.2f} | {max(seconds):.2f}"
 
