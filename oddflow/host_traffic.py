@@ -12,6 +12,7 @@ from oddflow.traffic.protocols import WITH_PORTS
 from oddflow.traffic.records import PROTOCOL_NAMES
 
 COUNTS = ("flows", "bytes_sent", "bytes_received")
+MAX_NAMES = 5
 MAX_SERVICES = 3  # named for each peer
 # Multicast, broadcast and "no address yet".
 _NO_HOSTS = [network for network in ON_THE_LINK if not network.is_link_local]
@@ -25,6 +26,13 @@ def host_totals(flows: pl.DataFrame, home: HomeNet) -> pl.DataFrame:
     totals = ends.group_by("ip").agg(c(COUNTS).sum(), spoke=(c("opened") | c("answered")).any())
     hosts = totals.filter("spoke", at_home(c("ip"), home), ~in_networks(c("ip"), _NO_HOSTS))
     return hosts.drop("spoke")
+
+
+def server_names(flows: pl.DataFrame) -> dict[str, list[str]]:
+    """The names under which clients reached each address, the most used first."""
+    named = flows.filter(c("name").is_not_null(), c("app_proto").ne_missing("dns"), "answered")
+    uses = named.group_by("dest_ip", "name").len().sort("len", "name", descending=[True, False])
+    return dict(uses.group_by("dest_ip").agg(c("name").head(MAX_NAMES)).iter_rows())
 
 
 def peers_of(ip: str, flows: pl.DataFrame) -> pl.DataFrame:

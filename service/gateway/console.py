@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from oddflow.service.gateway.core import Gateway
 from oddflow.service.gateway.explain import explain_routes
 from oddflow.service.gateway.flows import flow_routes
+from oddflow.service.gateway.hosts import host_routes
 from oddflow.service.gateway.routing import problems
 from oddflow.service.gateway.schemas import Flow
 from oddflow.service.monitor.recent import MAX_ODDEST, RATES, SLOT_SECONDS
@@ -49,6 +50,7 @@ def console_routes(gateway: Gateway) -> APIRouter:
     router, monitor = APIRouter(), gateway.monitor
     router.include_router(explain_routes(gateway))
     router.include_router(flow_routes(gateway))
+    router.include_router(host_routes(gateway))
 
     @router.get("/recent", responses=problems(503))
     def count_recent_flows() -> Recent:

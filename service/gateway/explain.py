@@ -1,6 +1,6 @@
 """The routes that explain one flow: of an upload, of an incident, or a recent odd one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Literal
@@ -12,16 +12,15 @@ from starlette.concurrency import run_in_threadpool
 from oddflow.explanation import find_flow, head_explanation
 from oddflow.models.reasons import Explainer
 from oddflow.service.bus import UnavailableError
-from oddflow.service.bus.messages import SNAP_BYTES
 from oddflow.service.gateway.alerts import IncidentId
 from oddflow.service.gateway.core import Gateway
+from oddflow.service.gateway.jobs import Backend, Capture
 from oddflow.service.gateway.routing import CAPTURE_BODY, problems
 from oddflow.service.gateway.schemas import Reason
-from oddflow.service.gateway.spool import Spool
-from oddflow.service.gateway.uploads import CLIENT_LEFT, in_thread, read_upload
+from oddflow.service.gateway.uploads import CLIENT_LEFT, Chunk, in_thread, read_upload
 from oddflow.service.http import RequestError
+from oddflow.service.metrics import Metrics
 from oddflow.traffic.heads import Heads
-from oddflow.traffic.stream import FlowStream
 
 FlowId = Annotated[int, Query(ge=0, lt=1 << 53, description="From the flow's record.")]
 Window = Annotated[int, Query(ge=0, lt=1 << 16, description="0 for the flow's first packets.")]
@@ -59,9 +58,10 @@ class Explanations:
         self._gateway = gateway
         self._latest: tuple[str, Explainer] | None = None
 
-    def of(self, head: Heads) -> Explanation:
+    def of(self, head: Heads, capture: Iterable[Heads] = ()) -> Explanation:
         model, explainer = self._explainer() or (None, None)
-        return Explanation.model_validate({"model": model, **head_explanation(head, explainer)})
+        found = head_explanation(head, explainer, capture)
+        return Explanation.model_validate({"model": model, **found})
 
     def _explainer(self) -> tuple[str, Explainer] | None:
         with suppress(UnavailableError):  # an incident's packets are shown during an outage too
@@ -73,20 +73,14 @@ class Explanations:
         return self._latest
 
 
-def _heads(
-    gateway: Gateway, files: Sequence[Spool], client_left: Callable[[], bool]
-) -> Iterator[Heads]:
+def _heads(gateway: Gateway, chunk: Chunk, client_left: Callable[[], bool]) -> Iterator[Heads]:
     """The heads that /score had, but not counted in the metrics a second time."""
-    snap_bytes, limit = SNAP_BYTES, gateway.limits.upload_bytes
-    options = replace(gateway.traffic, snap_bytes=snap_bytes, max_decompressed_bytes=limit)
-    flows = FlowStream(options)
-    for file in files:
-        for data in file.chunks():
-            if client_left():
-                raise RequestError(CLIENT_LEFT, "the client left")
-            yield from flows.feed(data)
-        flows.end_file()
-    yield from flows.finish()
+    backend = Backend(gateway.bus, Metrics(gateway.bus), patience=0)
+    options = replace(gateway.traffic, max_decompressed_bytes=gateway.limits.upload_bytes)
+    for segment in Capture(backend, options).read(chunk):
+        if client_left():
+            raise RequestError(CLIENT_LEFT, "the client left")
+        yield segment.heads
 
 
 def explain_routes(gateway: Gateway) -> APIRouter:
@@ -97,15 +91,21 @@ def explain_routes(gateway: Gateway) -> APIRouter:
         responses=problems(400, 408, 413, 422, 429, 503),
         openapi_extra=CAPTURE_BODY,
     )
-    async def explain_upload(request: Request, flow_id: FlowId, window: Window = 0) -> Explanation:
+    async def explain_upload(
+        request: Request,
+        flow_id: FlowId,
+        window: Window = 0,
+        skip_damaged: Annotated[bool, Query(description="As it was for /score.")] = False,
+    ) -> Explanation:
         """Explain a flow of a capture that was scored. Send the same files, in the same order."""
         with gateway.admitted():
             await run_in_threadpool(gateway.check_ready, None)
             files = await read_upload(request, gateway.limits.upload_bytes)
 
             def explain(client_left: Callable[[], bool]) -> Explanation:
-                heads = _heads(gateway, files, client_left)
-                return explanations.of(find_flow(heads, flow_id, window))
+                chunk = Chunk(files, final=True, skip_damaged=skip_damaged)
+                head = find_flow(_heads(gateway, chunk, client_left), flow_id, window)
+                return explanations.of(head, _heads(gateway, chunk, client_left))
 
             return await in_thread(gateway.threads, request, explain)
 
