@@ -2,10 +2,27 @@
 
 import { ask } from "./dialog.js";
 import { h } from "./dom.js";
+import { withQuery } from "./route.js";
 import { field } from "./widgets.js";
 
 // Kept for this tab alone, and sent only as a header.
 const TOKEN = "oddflow-token";
+
+// How the gateway words a value of the wrong form, which is meant for programmers.
+const INVALID = /^(?:\w+\.)?(\w+)\S*: (?:Input|String) should /;
+const VALUES = { id: "an incident's ID", port: "a port", dest_port: "a port", ip: "an address" };
+
+/** oddflow prints a link that has the token. It must not stay in the address or the history. */
+function takeToken() {
+  const [, token] = /^#token=(.*)/.exec(location.hash) ?? [];
+  if (!token) return;
+  sessionStorage.setItem(TOKEN, new URLSearchParams(`=${token.replaceAll("+", "%2B")}`).get(""));
+  history.replaceState(null, "", location.pathname);
+  return true;
+}
+
+takeToken();
+addEventListener("hashchange", () => takeToken() && location.reload());
 
 class ApiError extends Error {
   /** `status` is 0 if no reply came. */
@@ -23,12 +40,17 @@ export function signOut() {
 }
 
 let signingIn = null;
+export const isSigningIn = () => Boolean(signingIn);
 
 function signIn() {
   const input = h("input", { name: "token", type: "password", required: true, pattern: "[ -~]+" });
   signingIn ??= ask({
     title: "Sign in to oddflow",
-    body: field("Token", input, "The gateway's ODDFLOW_TOKEN. Only this tab remembers it."),
+    body: field(
+      "Token",
+      input,
+      "It is in the link that oddflow printed when it started, or in ODDFLOW_TOKEN. Only this tab remembers it.",
+    ),
     confirm: "Sign in",
     required: true,
     async submit({ token }) {
@@ -45,15 +67,18 @@ function broken(error) {
   throw error.name === "AbortError" ? error : new ApiError(0, "The gateway does not answer.");
 }
 
-function send(path, { query = {}, json, ...options }, token) {
-  const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
-  const url = given.length ? `${path}?${new URLSearchParams(given)}` : path;
+function send(path, { query, json, ...options }, token) {
   const headers = token ? { Authorization: `Bearer ${token}` } : {};
   if (json) {
     headers["Content-Type"] = "application/json";
     options.body = JSON.stringify(json);
   }
-  return fetch(url, { ...options, headers }).catch(broken);
+  return fetch(withQuery(path, query), { ...options, headers }).catch(broken);
+}
+
+function inPlainWords(detail = "") {
+  const [, name] = INVALID.exec(detail) ?? [];
+  return name ? `That is not ${VALUES[name] ?? `a valid ${name.replaceAll("_", " ")}`}.` : detail;
 }
 
 /** Takes fetch's options, and `query` and `json`. Asks for the token when it is needed. */
@@ -65,7 +90,10 @@ export async function request(path, options = {}) {
     if (reply.status !== 401) {
       // A proxy's errors are not JSON.
       const problem = await reply.json().catch(() => ({}));
-      throw new ApiError(reply.status, problem.detail || `The gateway answered ${reply.status}.`);
+      throw new ApiError(
+        reply.status,
+        inPlainWords(problem.detail) || `The gateway answered ${reply.status}.`,
+      );
     }
     if (token === sessionStorage.getItem(TOKEN)) await signIn();
   }

@@ -1,187 +1,94 @@
-// The capture view: drop files, and get their flows ranked.
+// Dropped files: hunting through them for incidents, and then scoring each flow of a capture.
 
-import { csvOf } from "./csv.js";
-import { download, fill, h, redraw } from "./dom.js";
-import { filterBar } from "./filters.js";
-import { openFlow } from "./flow.js";
-import { count, plural, size, sum } from "./format.js";
-import { closePanel } from "./panel.js";
-import { sorted } from "./query.js";
-import { flowTable } from "./table.js";
-import { explainUpload, scoreFiles } from "./upload.js";
-import { action, empty, icon, loading, note } from "./widgets.js";
+import { api } from "./api.js";
+import { count, sum } from "./format.js";
+import { huntFiles, scoreFiles, scoreTogether } from "./upload.js";
 
-const MOST_FLOWS = 1_000_000; // a browser's tab has room for little more
-const TOO_MANY = `Stopped at ${count(MOST_FLOWS)} flows, the most that this page holds. For more, use oddflow score.`;
-const RANKING_SHARE = 0.05; // of the time of an upload, however many flows there are to sort
-const BY_SCORE = { by: "score", descending: true };
+const MAX_FLOWS = 1_000_000; // a browser's tab has room for little more
+const TOO_MANY = `Stopped at ${count(MAX_FLOWS)} flows, the most that this page holds. For more, use oddflow score.`;
+const IN_TURN =
+  "The flows were scored one file after the other, so files that overlap in time may have given false scores.";
+const TOO_LARGE = "These files are too large to hunt through here: use oddflow hunt.";
+const SERIALS = 2 ** 32;
 
 /** What is loaded, which the tuning view reads too. */
 export let capture = null;
-let order = BY_SCORE;
-let shown = [];
 
-const picker = h("input", { type: "file", multiple: true, hidden: true, onchange: pick });
-const heading = h(".heading");
-const progress = h(".progress");
-const notes = h(".stack");
-const tally = h("span.muted.push", { role: "status" });
-const filters = filterBar(
-  () => showFlows(true),
-  tally,
-  action("button", "Export CSV", exportFlows),
-);
-const table = flowTable({ id: "capture", label: "Flows of the capture", onOpen, onSort });
-const results = h(
-  ".view.full",
-  { hidden: true },
-  heading,
-  progress,
-  notes,
-  h(".card.grow", filters.element, table.element),
-);
-const welcome = h(
-  ".view.full",
-  h(
-    ".dropzone",
-    icon("upload"),
-    h("h1", "Drop a capture here"),
-    h("p", "Its flows come back ranked, the oddest first, with reasons."),
-    action("button.primary", "Choose files", () => picker.click()),
-    h(
-      "small",
-      "pcap or pcapng; plain, gzip or zstd. Several files are read as one capture, in the order of their names. The gateway keeps nothing.",
-    ),
-  ),
-);
+// The files cannot be opened again without the user.
+addEventListener("beforeunload", (event) => capture?.flows.length && event.preventDefault());
 
-export const captureView = { title: "Capture", element: h(".contents", welcome, results, picker) };
-
-function pick() {
-  if (picker.files.length) loadCapture([...picker.files]);
-  picker.value = "";
-}
-
-export function loadCapture(files) {
+/** `onChange(waitingFor)` is called at each step, and while the gateway cannot be reached. */
+export async function loadCapture(chosen, onChange) {
   capture?.upload?.abort();
-  files.sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
-  const upload = new AbortController();
-  const name = files[0].name + (files.length > 1 ? ` and ${count(files.length - 1)} more` : "");
-  const bytes = sum(files.map((file) => file.size));
-  capture = { name, files, bytes, upload, flows: [], sent: 0 };
-  order = BY_SCORE;
-  filters.reset();
-  closePanel();
-  welcome.hidden = true;
-  results.hidden = false;
-  showStatus();
-  showFlows(true);
-  receive(capture);
-}
-
-async function receive(mine) {
+  chosen.sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
+  const mine = (capture = {
+    chosen,
+    name: chosen[0].name + (chosen.length > 1 ? ` and ${count(chosen.length - 1)} more` : ""),
+    files: chosen.filter((file) => file.size),
+    bytes: sum(chosen.map((file) => file.size)),
+    faults: chosen.filter((file) => !file.size).map((file) => `${file.name} is empty.`),
+    upload: new AbortController(),
+    flows: [],
+    opened: [], // for each file, how many flows had begun by its end
+  });
   const { signal } = mine.upload;
-  const arrived = [];
-  let rankAt = 0;
-
-  function rank() {
-    const started = performance.now();
-    mine.flows = sorted(mine.flows.concat(arrived.splice(0)), order);
-    showFlows();
-    rankAt = started + (performance.now() - started) / RANKING_SHARE;
-  }
-
+  const changed = (waitingFor) => mine === capture && onChange(waitingFor);
+  changed();
   try {
-    for await (const { flows, summary, reach } of scoreFiles(mine.files, signal, showStatus)) {
-      signal.throwIfAborted();
-      const kept = flows.slice(0, MOST_FLOWS - mine.flows.length - arrived.length);
-      for (const flow of kept) arrived.push(Object.assign(flow, { reach }));
-      Object.assign(mine, { summary, sent: reach.bytes });
-      filters.learn(kept, summary.anomalous !== null);
-      if (kept.length < flows.length) throw new Error(TOO_MANY);
-      showStatus();
-      if (performance.now() >= rankAt) rank();
-    }
+    if (mine.files.length && (await hunt(mine, signal, changed)))
+      await score(mine, signal, changed);
   } catch (error) {
-    mine.cancelled = signal.aborted;
-    mine.fault = !mine.cancelled && error.message;
+    if (signal.aborted) mine.cancelled = true;
+    else mine.faults.push(error.message);
   }
   mine.upload = null;
-  if (mine !== capture) return;
-  showStatus();
-  rank();
+  changed();
 }
 
-function showStatus(waitingFor) {
-  const { name, bytes, sent, summary, upload, fault, cancelled } = capture;
-  const figures = summary && [
-    plural(summary.packets, "packet"),
-    plural(summary.flows, "flow"),
-    summary.windows > 0 && plural(summary.windows, "later window"),
-  ];
-  const about = [size(bytes), ...(figures ?? [])].filter(Boolean).join(" · ");
-  const odd = summary?.anomalous;
-  redraw(heading, [name, about, odd, !upload], () => [
-    h(
-      ".title",
-      h("h1", name),
-      h("p.muted", about, odd != null && [" · ", h(odd ? "b.odd" : "b", `${count(odd)} odd`)]),
-    ),
-    upload
-      ? action("button", "Cancel", () => capture.upload.abort())
-      : action("button", "Score again", () => loadCapture(capture.files)),
-    action("button", "Open other files", () => picker.click()),
-  ]);
-  const open = summary && summary.opened_flows - summary.flows;
-  const meter = h("progress", { value: sent, max: bytes || 1, "aria-label": "Read so far" });
-  const state = waitingFor
-    ? `Trying again: ${waitingFor}`
-    : `${size(sent)} of ${size(bytes)} read${open ? `; ${plural(open, "flow")} still to be scored` : ""}`;
-  fill(progress, upload && [meter, h("small", state)]);
-  const skipped = Object.entries(summary?.skipped ?? {}).map(([why, n]) => `${why} ${count(n)}`);
-  redraw(notes, [fault, cancelled, summary?.notes, skipped], () => [
-    fault && note("bad", fault),
-    cancelled && note("warn", "Cancelled. These are only the flows that were scored until then."),
-    summary?.notes.map((text) => note("info", withCommands(text))),
-    skipped.length > 0 && note("info", `Packets that joined no flow: ${skipped.join(", ")}`),
-  ]);
+/** Resolves to whether the files may have packets to score. */
+async function hunt(mine, signal, changed) {
+  try {
+    mine.hunt = await huntFiles(mine.files, signal, changed);
+  } catch (error) {
+    if (signal.aborted || !error.status || error.status === 400) throw error;
+    mine.faults.push(error.status === 413 ? TOO_LARGE : `The hunt failed: ${error.message}`);
+    return true;
+  }
+  const { flows, summary } = mine.hunt;
+  if (!summary.packets) mine.flows = flows;
+  return summary.packets > 0;
 }
 
-/** The gateway's notes put commands between backticks. */
-const withCommands = (text) =>
-  text.split(/`((?:oddflow |--)[^`]+)`/).map((part, at) => (at % 2 ? h("code", part) : part));
-
-function showFlows(fromTop) {
-  const { flows, upload } = capture;
-  shown = filters.apply(flows);
-  const all = plural(flows.length, "row");
-  fill(tally, shown.length < flows.length ? `${count(shown.length)} of ${all}` : all);
-  if (fromTop) table.element.scrollTop = 0;
-  let nothing = empty("No flow matches", "Loosen the filters to see more.");
-  if (!flows.length)
-    nothing = upload
-      ? loading("Scoring")
-      : empty("No flows", "Nothing was read that makes a flow.");
-  table.markSort(order);
-  table.show(shown, nothing);
+async function score(mine, signal, changed) {
+  const key = (flow) => `${flow.timestamp} ${flow.src_ip} ${flow.src_port} ${flow.dest_port}`;
+  const sized = new Map(mine.hunt?.flows.map((flow) => [key(flow), flow]));
+  const withSizes = (flow, reach) => ({ ...sized.get(key(flow)), ...flow, reach });
+  mine.sent = 0;
+  changed();
+  for await (const { flows, summary, reach } of scoreFiles(mine.files, signal, changed)) {
+    mine.judgedBy ??= { model: summary.model, thresholds: await api("thresholds", { signal }) };
+    signal.throwIfAborted();
+    const kept = flows.slice(0, MAX_FLOWS - mine.flows.length);
+    for (const flow of kept) mine.flows.push(withSizes(flow, reach));
+    Object.assign(mine, { summary, sent: reach.bytes });
+    mine.opened[reach.file] = summary.opened_flows;
+    if (kept.length < flows.length) throw new Error(TOO_MANY);
+    changed();
+  }
+  // Files that overlap in time, as those of a link's two directions do, give other flows in turn.
+  if (mine.files.length > 1 && mine.hunt && mine.hunt.summary.flows !== mine.summary.flows) {
+    const together = await scoreTogether(mine.files, signal, changed);
+    if (!together) return void mine.faults.push(IN_TURN);
+    const flows = together.flows.map((flow) => withSizes(flow, { together: true }));
+    Object.assign(mine, { flows, summary: together.summary, opened: [] });
+  }
 }
 
-function onSort(by) {
-  order = { by, descending: by === order.by ? !order.descending : by === "score" };
-  capture.flows = sorted(capture.flows, order);
-  showFlows(true);
-}
-
-function onOpen(flow) {
-  const { files } = capture;
-  openFlow(flow, (signal) => explainUpload(files, flow, signal));
-}
-
-function exportFlows() {
-  const { files } = capture;
-  const stem = files[0].name.replace(/(\.(pcap|pcapng|cap|gz|zst))+$/i, "");
-  download(
-    `${stem}-flows.csv`,
-    csvOf(shown, (flow) => files[flow.reach.file].name),
-  );
+/** Names the file that has a flow's first packet. An ID's low half counts flows as they begin. */
+export function fileFinder({ files, flows, opened }) {
+  const serial = (flow) => ((flow.flow_id % SERIALS) - (flows[0].flow_id % SERIALS)) | 0;
+  const first = flows.reduce((least, flow) => Math.min(least, serial(flow)), 0);
+  const fileOf = (flow) =>
+    flow.window ? flow.reach.file : opened.findIndex((begun) => serial(flow) - first < begun);
+  return opened.length > 0 && ((flow) => files[fileOf(flow)].name);
 }

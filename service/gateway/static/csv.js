@@ -1,4 +1,4 @@
-// Flows as a CSV file in which no cell can become a formula.
+// Flows as a CSV file that a spreadsheet neither runs nor rounds.
 
 const FIELDS = [
   "score",
@@ -16,6 +16,13 @@ const FIELDS = [
   "flow_id",
   "window",
   "community_id",
+  "app_proto",
+  "name",
+  "duration",
+  "pkts_toserver",
+  "pkts_toclient",
+  "bytes_toserver",
+  "bytes_toclient",
 ];
 const BYTE_ORDER_MARK = "\ufeff"; // without it, Excel reads UTF-8 as a legacy code page
 // Where the list separator is ";" or a tab, a spreadsheet starts a new cell there, quotes or not.
@@ -28,15 +35,17 @@ function cell(value) {
   return SPECIAL.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
 }
 
-/** `fileOf` names the file in which a flow's head ended. */
+/** With `fileOf`, the last column names each flow's file. */
 export function csvOf(flows, fileOf) {
-  const detectors = Object.keys(flows[0]?.scores ?? {});
-  const lines = flows.map((flow) => {
-    const values = FIELDS.map((name) => flow[name]);
-    for (const name of detectors) values.push(flow.scores[name]);
-    values.push(flow.reasons.map((reason) => reason.text).join(" | "), fileOf(flow));
-    return values.map(cell).join();
+  const detectors = Object.keys(flows.find((flow) => flow.scores)?.scores ?? {});
+  const columns = Object.entries({
+    ...Object.fromEntries(FIELDS.map((name) => [name, (flow) => flow[name]])),
+    flow_id: (flow) => `'${flow.flow_id}`, // a spreadsheet keeps 15 digits of a number
+    ...Object.fromEntries(detectors.map((name) => [name, (flow) => flow.scores?.[name]])),
+    reasons: (flow) => flow.reasons?.map((reason) => reason.text).join(" | "),
+    ...(fileOf && { file: fileOf }),
   });
-  const header = [...FIELDS, ...detectors, "reasons", "file"].join();
+  const header = columns.map(([name]) => name).join();
+  const lines = flows.map((flow) => columns.map(([, valueOf]) => cell(valueOf(flow))).join());
   return new Blob([BYTE_ORDER_MARK, [header, ...lines, ""].join("\r\n")], { type: "text/csv" });
 }

@@ -1,8 +1,18 @@
 // One flow in the panel: its score, reasons, bytes and Wireshark filter.
 
 import { fill, h } from "./dom.js";
-import { dateTime, destination, detectorName, odds, source } from "./format.js";
+import {
+  dateTime,
+  destination,
+  detectorName,
+  duration,
+  odds,
+  plural,
+  size,
+  source,
+} from "./format.js";
 import { heatMap } from "./heatmap.js";
+import { linked, nameLink } from "./links.js";
 import { openPanel, section } from "./panel.js";
 import { scoreBar, scoreText } from "./score.js";
 import { badge, copyable, facts, loading, note } from "./widgets.js";
@@ -12,13 +22,14 @@ const SETTLE_MS = 120;
 // Calibration extrapolates beyond the flows that it saw, and normal flows do land far out there.
 const RAREST_SHARE = 0.001;
 
-/** `explain(signal)` fetches the flow's packets. */
-export function openFlow(flow, explain, onBack) {
-  const title = [h("span.tag", flow.proto), `${source(flow)} → ${destination(flow)}`];
-  openPanel(title, (signal) => flowDetails(flow, explain, signal), onBack);
+/** `explain(signal)` fetches the flow's packets, if it has any. */
+export function openFlow(scope, flow, explain) {
+  const ends = `${source(flow)} → ${destination(flow)}`;
+  const title = [h("span.tag", flow.proto), linked(scope, ends)];
+  openPanel(title, (signal) => flowDetails(scope, flow, explain, signal));
 }
 
-function flowDetails(flow, explain, signal) {
+function flowDetails(scope, flow, explain, signal) {
   const why = h("div");
   const packets = h(".sections");
 
@@ -31,7 +42,7 @@ function flowDetails(flow, explain, signal) {
   }
 
   function showPackets(found) {
-    if (!flow.reasons.length) showReasons(found.reasons);
+    if (!flow.reasons?.length) showReasons(found.reasons);
     const cold =
       !found.model &&
       note("info", "Reasons and heat need a model that was trained on this network.");
@@ -54,14 +65,14 @@ function flowDetails(flow, explain, signal) {
     }
   }
 
-  showReasons(flow.reasons);
-  if (flow.has_packets === false) {
-    fill(packets, note("info", "This flow's packets are not kept, or no longer."));
-  } else {
+  showReasons(flow.reasons ?? []);
+  if (explain) {
     fill(packets, loading("Reading its packets"));
     setTimeout(load, SETTLE_MS);
+  } else if (flow.has_packets === false) {
+    fill(packets, note("info", "This flow's packets are not kept, or no longer."));
   }
-  return [flow.score != null && verdict(flow), why, packets, section("Flow", flowFacts(flow))];
+  return ["score" in flow && verdict(flow), why, section("Flow", flowFacts(scope, flow)), packets];
 }
 
 function meaning(score, anomalous) {
@@ -72,7 +83,9 @@ function meaning(score, anomalous) {
   return "Few normal flows score this high. Up here a score is a rank, and gives no odds.";
 }
 
-function verdict({ score, scores, anomalous }) {
+function verdict({ score, scores = {}, anomalous = null }) {
+  if (score == null)
+    return h(".row", badge("Not judged", "info"), h("span.muted", "No model has scored it."));
   const [word, tone] = {
     true: ["Odd", "bad"],
     false: ["Not flagged", "plain"],
@@ -92,14 +105,26 @@ function verdict({ score, scores, anomalous }) {
   return h(".verdict", h("div", figure, words), h(".detectors", detectors));
 }
 
-const flowFacts = (flow) =>
+const volume = (bytes, packets) =>
+  bytes != null && `${size(bytes)}${packets == null ? "" : ` in ${plural(packets, "packet")}`}`;
+
+const flowFacts = (scope, flow) =>
   facts([
+    ["Name", flow.name && nameLink(scope, flow.name)],
+    ["Application", flow.app_proto?.toUpperCase()],
     ["First packet", `${dateTime(flow.timestamp)}${flow.timestamp.slice(19, 26)} UTC`],
+    [
+      "Lasted",
+      flow.duration != null && duration(flow.duration) + (flow.state === "open" ? " so far" : ""),
+    ],
+    ["Sent", volume(flow.bytes_toserver, flow.pkts_toserver)],
+    ["Received", volume(flow.bytes_toclient, flow.pkts_toclient)],
     ["Window", flow.window > 0 && `${flow.window}, a later look at a long flow`],
-    ["Provisional", flow.provisional && "Scored while its first packets were still coming"],
     ["ICMP type and code", flow.icmp_type != null && `${flow.icmp_type}, ${flow.icmp_code}`],
     ["VLAN", flow.vlan?.join(", ")],
     ["Tunnel", flow.tunnel_id],
+    ["Sensor", flow.sensor],
+    ["JA4", flow.ja4 && h("code", flow.ja4)],
     ["Flow ID", h("code", flow.flow_id)],
-    ["Community ID", h("code", flow.community_id)],
+    ["Community ID", flow.community_id && h("code", flow.community_id)],
   ]);

@@ -27,7 +27,7 @@ export const troubles = ({ error, refused, drift }) => [
       "warn",
       h("b", "The traffic has drifted. "),
       `${percent(drift.lasting_alarm_rate)} of flows are flagged, where ${percent(drift.false_alarm_rate)} was set. If it is normal, `,
-      h("a", { href: "#model" }, "train a new model"),
+      h("a", { href: "#/model" }, "train a new model"),
       ".",
     ),
 ];

@@ -4,11 +4,13 @@ import { api } from "./api.js";
 import { h, redraw } from "./dom.js";
 import { openFlow } from "./flow.js";
 import { compact, count, percent, plural, sum } from "./format.js";
-import { incidentList } from "./incident.js";
+import { incidentList } from "./incident-list.js";
 import { learningNotice, troubles } from "./learning.js";
+import { tapScope } from "./links.js";
 import { poller, shownIn } from "./poll.js";
+import { inUse } from "./status.js";
 import { flowTable } from "./table.js";
-import { tapsTable, tapWarnings } from "./taps.js";
+import { isSilent, tapsTable, tapWarnings } from "./taps.js";
 import { trafficCharts } from "./traffic.js";
 import { card, empty, loading, select, stat } from "./widgets.js";
 
@@ -30,7 +32,7 @@ const content = h(
   h(
     ".columns",
     card("Traffic", span, charts),
-    card("Latest incidents", h("a", { href: "#incidents" }, "See all"), incidents),
+    card("Latest incidents", h("a", { href: "#/incidents" }, "See all"), incidents),
   ),
   card("Oddest flows of the last hour", ranking, h(".some-flows", oddest.element)),
   card("Taps", null, taps),
@@ -57,20 +59,28 @@ export const liveView = {
 
 function onOpen(flow) {
   const query = { flow_id: flow.flow_id, window: flow.window };
-  openFlow(flow, (signal) => api("explain/recent", { query, signal }));
+  const explain = (signal) => api("explain/recent", { query, signal });
+  openFlow(tapScope, flow, flow.has_packets && explain);
 }
+
+/** A flow's verdict by the rate that is in use now. */
+const judgedAt = (rate, flow) =>
+  rate && flow.anomalous !== null && flow.false_alarm_rate !== rate
+    ? { ...flow, anomalous: flow.score > -Math.log10(rate) }
+    : flow;
 
 let listed;
 
-function show([{ series }, { flows }, { alerts, total }, learning, tapStates, inUse]) {
-  const rate = inUse && !Object.keys(inUse.thresholds).length ? inUse.false_alarm_rate : null;
+function show([{ series }, highest, { alerts, total }, learning, tapStates, cutoffs]) {
+  const rate = cutoffs && !Object.keys(cutoffs.thresholds).length ? cutoffs.false_alarm_rate : null;
+  const flows = highest.flows.map((flow) => judgedAt(rate, flow));
   content.hidden = false;
   content.classList.remove("stale");
-  redraw(notices, [learning, tapStates.map((tap) => [tap.up, tap.warnings])], () => [
-    learningNotice(learning),
-    troubles(learning),
-    tapWarnings(tapStates),
-  ]);
+  redraw(
+    notices,
+    [learning, tapStates.map((tap) => [tap.name, tap.up, tap.warnings, isSilent(tap)])],
+    () => [learningNotice(learning), troubles(learning), tapWarnings(tapStates)],
+  );
   redraw(figures, [series, rate, total], () => headline(series, rate, total));
   redraw(charts, [series, span.value, rate], () =>
     sum(series.flows)
@@ -82,12 +92,13 @@ function show([{ series }, { flows }, { alerts, total }, learning, tapStates, in
   );
   redraw(incidents, alerts, () =>
     alerts.length
-      ? incidentList(alerts, updates.refresh)
-      : empty("No incidents", "Odd flows are grouped into incidents, which show here."),
+      ? incidentList(tapScope, alerts)
+      : empty("No incidents", "What a host does that is not usual for it shows here."),
   );
   redraw(taps, tapStates, tapsTable);
-  const unjudged = flows[0]?.anomalous === null;
-  redraw(ranking, unjudged, () => unjudged && "A rank only, until a model is trained");
+  const old = flows.length > 0 && inUse.model && highest.model !== inUse.model;
+  const unjudged = flows[0]?.anomalous === null && "A rank only, until a model is trained";
+  redraw(ranking, old ? "Old: scored by the model before this one" : unjudged, (text) => text);
   if (listed !== (listed = JSON.stringify(flows)))
     oddest.show(
       flows,
@@ -101,13 +112,17 @@ function headline(series, rate, incidents) {
   const lately = series.flows.slice(series.flows.findIndex(Boolean), -1).slice(-SPEED_SLOTS);
   const speed = sum(lately) / (lately.length * series.slot_seconds);
   return [
-    stat("Flows, last hour", count(flows), lately.length > 0 && `Now ${compact(speed)} a second`),
+    stat(
+      "Flows, last hour",
+      count(flows),
+      lately.length > 0 && `${compact(speed)} a second in the last minute`,
+    ),
     stat(
       "Anomaly rate",
       judged ? percent(odd / judged) : "–",
       judged ? `${plural(odd, "odd flow")} in the last hour` : "No flow has had a verdict",
     ),
-    stat("False-alarm rate", rate ? percent(rate) : "–", h("a", { href: "#tuning" }, "Tune it")),
-    stat("Incidents", count(incidents), h("a", { href: "#incidents" }, "Search them")),
+    stat("False-alarm rate", rate ? percent(rate) : "–", h("a", { href: "#/tuning" }, "Tune it")),
+    stat("Incidents", count(incidents), h("a", { href: "#/incidents" }, "Search them")),
   ];
 }

@@ -1,51 +1,67 @@
-// The page: its views, the state in the top bar, and the keys and drops that work everywhere.
+// The page: its views, and the keys and drops that work everywhere.
 
 import { api } from "./api.js";
-import { captureView, loadCapture } from "./capture.js";
-import { fill, h, redraw } from "./dom.js";
-import { sentence, sum } from "./format.js";
+import { captureView, openFiles } from "./capture-view.js";
+import { fill, h } from "./dom.js";
+import { flowsView } from "./flows.js";
+import { sum } from "./format.js";
+import { hostView } from "./host.js";
+import { hostsView } from "./hosts.js";
+import { incidentView } from "./incident.js";
 import { incidentsView } from "./incidents.js";
-import { stateBadge } from "./learning.js";
 import { liveView } from "./live.js";
 import { modelView } from "./model.js";
 import { closePanel } from "./panel.js";
-import { poller } from "./poll.js";
+import { currentRoute, href } from "./route.js";
+import { watchStatus } from "./status.js";
 import { addTools } from "./tools.js";
 import { tuningView } from "./tuning.js";
-import { badge, loading } from "./widgets.js";
+import { loading } from "./widgets.js";
 
-const VIEWS = new Map([
-  ["#live", liveView],
-  ["#incidents", incidentsView],
-  ["#capture", captureView],
-  ["#tuning", tuningView],
-  ["#model", modelView],
+// Each tab has a view, and perhaps another for one item, as in #/hosts/10.0.0.5.
+const TABS = new Map([
+  ["live", [liveView]],
+  ["incidents", [incidentsView, incidentView]],
+  ["hosts", [hostsView, hostView]],
+  ["flows", [flowsView]],
+  ["capture", [captureView]],
+  ["tuning", [tuningView]],
+  ["model", [modelView]],
 ]);
-const [main, tabs, tools, outage] = ["main", "tabs", "tools", "outage"].map((id) =>
-  document.getElementById(id),
-);
-const state = h("a.state", { href: "#model" });
+const [main, tabs] = ["main", "tabs"].map((id) => document.getElementById(id));
 let current;
 
-function showView() {
-  const view = VIEWS.get(location.hash);
-  if (!view) return void chooseView();
+function showView({ oldURL } = {}) {
+  const route = currentRoute();
+  const [name, item] = route.parts;
+  if (!TABS.has(name)) return void chooseView();
+  const [list, single] = TABS.get(name);
+  markTab(name, oldURL);
   current?.stop?.();
   closePanel();
-  current = view;
-  fill(main, view.element);
-  view.start?.();
-  document.title = `${view.title} · oddflow`;
-  for (const tab of tabs.children) tab.ariaCurrent = tab.hash === location.hash ? "page" : null;
+  current = item && single ? single : list;
+  fill(main, current.element).scrollTop = 0;
+  document.title = `${[current.title, current === single && item].filter(Boolean).join(" ")} · oddflow`;
+  current.start?.(route);
 }
 
-/** A gateway with no live traffic is there to score captures. */
+/** The tab that was left leads back to where it was, filters included. */
+function markTab(name, oldURL) {
+  for (const tab of tabs.children) {
+    const chosen = tab.dataset.name === name;
+    if (chosen) tab.href = href(name);
+    else if (tab.ariaCurrent && oldURL) tab.href = new URL(oldURL).hash;
+    tab.ariaCurrent = chosen ? "page" : null;
+  }
+}
+
+/** A gateway with no live traffic is there to look into captures. */
 async function chooseView() {
   const live = await Promise.all([api("taps"), api("recent")]).then(
     ([taps, { series }]) => taps.length || sum(series.flows),
     () => false,
   );
-  if (!VIEWS.has(location.hash)) location.replace(live ? "#live" : "#capture");
+  if (!TABS.has(currentRoute().parts[0])) location.replace(href(live ? "live" : "capture"));
 }
 
 function onkeydown(event) {
@@ -63,32 +79,17 @@ function ondrag(event) {
   if (!event.dataTransfer.types.includes("Files")) return;
   event.preventDefault();
   document.body.classList.toggle("dropping", event.type === "dragover");
-  if (event.type === "drop" && event.dataTransfer.files.length) {
-    location.hash = "#capture";
-    loadCapture([...event.dataTransfer.files]);
-  }
+  if (event.type === "drop") openFiles([...event.dataTransfer.files]);
 }
 
-function showState(model, error) {
-  outage.hidden = !error;
-  redraw(outage, error?.message ?? "", (text) => text && `${sentence(text)} Trying again.`);
-  const lacking = () => (model ? badge("Standing by") : badge("Not ready", "bad"));
-  redraw(state, model, () => (model?.learning ? stateBadge(model.learning) : lacking()));
-}
+const tab = ([name, [{ title }]], at) =>
+  h("a", { href: href(name), "data-name": name, "aria-keyshortcuts": at + 1 }, title);
 
-fill(
-  tabs,
-  [...VIEWS].map(([href, { title }], at) => h("a", { href, "aria-keyshortcuts": at + 1 }, title)),
-);
+fill(tabs, [...TABS].map(tab));
 fill(main, loading());
-tools.prepend(state);
 addTools();
+watchStatus();
 addEventListener("hashchange", showView);
 addEventListener("keydown", onkeydown);
 for (const type of ["dragover", "dragleave", "drop"]) addEventListener(type, ondrag);
-poller(
-  (signal) => api("model", { signal }),
-  showState,
-  (error) => showState(null, error),
-).start();
 showView();

@@ -3,10 +3,11 @@
 import { api } from "./api.js";
 import { ask } from "./dialog.js";
 import { h, redraw } from "./dom.js";
-import { count, dateTime, detectorName, percent } from "./format.js";
+import { count, detectorName, percent, unixDateTime } from "./format.js";
 import { learningDetails, stateBadge, troubles } from "./learning.js";
 import { poller, shownIn } from "./poll.js";
-import { action, card, facts, loading, plainTable, toast } from "./widgets.js";
+import { withQuery } from "./route.js";
+import { action, card, facts, loading, note, plainTable, toast } from "./widgets.js";
 
 const SOURCES = { learned: "Learned from the tap", given: "Given with --model" };
 const TRIALS = {
@@ -77,8 +78,7 @@ function learningCard(learning) {
 }
 
 function trainedOn({ flows, from, to }) {
-  const time = (seconds) => dateTime(new Date(seconds * 1000).toISOString());
-  return flows && `${count(flows)} flows, from ${time(from)} to ${time(to)} UTC`;
+  return flows && `${count(flows)} flows, from ${unixDateTime(from)} to ${unixDateTime(to)} UTC`;
 }
 
 function candidateCard({ id, trained_on, trial }) {
@@ -87,7 +87,7 @@ function candidateCard({ id, trained_on, trial }) {
   const activate = command(
     "button.primary",
     "Activate",
-    "model/activate",
+    withQuery("model/activate", { model: id }),
     question,
     "The candidate is being activated",
   );
@@ -107,12 +107,20 @@ function candidateCard({ id, trained_on, trial }) {
         ["Trained on", trainedOn(trained_on)],
       ]),
     ),
+    trial?.stale &&
+      h(
+        "div",
+        note(
+          "warn",
+          `These figures are old: they compare it with model ${trial.current} at a rate of ${percent(trial.false_alarm_rate)}, and the model or the rate has changed since.`,
+        ),
+      ),
     rows.length > 0 &&
       plainTable(
         [
           `Flagged at ${percent(trial.false_alarm_rate)}`,
           "Flows",
-          "By the model in use",
+          trial.stale ? "By the model then in use" : "By the model in use",
           "By the candidate",
         ],
         rows,
@@ -125,7 +133,7 @@ function modelCard(model, { current, previous }) {
   const rollBack = command(
     "button",
     "Roll back",
-    "model/rollback",
+    withQuery("model/rollback", { model: previous?.id }),
     question,
     "Going back to the previous model",
     !previous,

@@ -1,4 +1,4 @@
-// The panel at the side, which shows one flow or incident.
+// The panel at the side, which shows one flow.
 
 import { fill, h } from "./dom.js";
 import { iconButton } from "./widgets.js";
@@ -10,13 +10,12 @@ let showing = null;
 let opener = null;
 
 /** `draw(signal)` gives the content. The signal aborts when something else takes its place. */
-export function openPanel(title, draw, onBack) {
+export function openPanel(title, draw) {
   showing?.abort();
   showing = new AbortController();
   const inside = panel.contains(document.activeElement);
   if (!inside) opener = document.activeElement;
-  const back = onBack && iconButton("back", "Back to the incident", onBack);
-  const header = h("header", back, h("h2", title), iconButton("close", "Close", closePanel));
+  const header = h("header", h("h2", title), iconButton("close", "Close", closePanel));
   fill(panel, header, h(".panel-body", draw(showing.signal)));
   panel.hidden = false;
   // Otherwise focus stays in the list, so that the arrow keys go on to the next one.

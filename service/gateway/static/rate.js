@@ -6,10 +6,11 @@ import { barChart } from "./chart.js";
 import { fill, h, redraw } from "./dom.js";
 import { compact, count, detectorName, odds, percent, plural, sum } from "./format.js";
 import { poller, shownIn } from "./poll.js";
+import { inUse } from "./status.js";
 import { action, card, loading, note, stat, toast } from "./widgets.js";
 
 let recent;
-let inUse;
+let cutoffs;
 let stops = []; // { false_alarm_rate, flows }, lowest rate first
 let moved = false;
 
@@ -36,11 +37,11 @@ const controls = h(
 const updates = poller(
   (signal) => Promise.all([api("recent", { signal }), api("thresholds", { signal })]),
   (data) => {
-    [recent, inUse] = data;
+    [recent, cutoffs] = data;
     stops = recent.would_flag.toReversed();
     slider.max = stops.length - 1;
     const away = stops.map((stop) =>
-      Math.abs(Math.log(stop.false_alarm_rate / inUse.false_alarm_rate)),
+      Math.abs(Math.log(stop.false_alarm_rate / cutoffs.false_alarm_rate)),
     );
     if (!moved) slider.value = away.indexOf(Math.min(...away));
     draw();
@@ -74,22 +75,28 @@ const captureCounts = new WeakMap();
 
 /** For each stop, how many of the loaded capture's flows it would flag. */
 function countCapture({ flows }) {
-  if (!captureCounts.has(flows)) {
-    const scores = flows.filter((flow) => flow.anomalous !== null).map((flow) => flow.score);
+  if (captureCounts.get(flows)?.length !== flows.length) {
+    const scores = flows.filter((flow) => flow.anomalous != null).map((flow) => flow.score);
     let above = scores;
     const flagged = stops.toReversed().map(({ false_alarm_rate }) => {
       const cutoff = -Math.log10(false_alarm_rate);
       return (above = above.filter((score) => score > cutoff)).length;
     });
-    captureCounts.set(flows, { judged: scores.length, flagged: flagged.reverse() });
+    captureCounts.set(flows, {
+      length: flows.length,
+      judged: scores.length,
+      flagged: flagged.reverse(),
+    });
   }
   return captureCounts.get(flows);
 }
 
 function draw() {
   const [at, rate] = [slider.valueAsNumber, chosenRate()];
-  const live = { judged: sum(recent.series.judged), flagged: stops.map((stop) => stop.flows) };
-  const loaded = capture && countCapture(capture);
+  const isOld = (model) => model && inUse.model && model !== inUse.model;
+  const [oldFlows, oldCapture] = [recent.model, capture?.judgedBy?.model].map(isOld);
+  const live = { judged: oldFlows ? 0 : recent.judged, flagged: stops.map((stop) => stop.flows) };
+  const loaded = capture && !oldCapture ? countCapture(capture) : null;
   const would = (label, { judged, flagged }, none) =>
     judged
       ? stat(
@@ -98,19 +105,20 @@ function draw() {
           `of ${count(judged)}, or ${percent(flagged[at] / judged)}`,
         )
       : stat(label, "–", none);
-  const unjudged = "No flow has had a verdict";
+  const unjudged = (old) =>
+    old ? "Scored by the model before this one" : "No flow has had a verdict";
   fill(
     figures,
     stat("Rate", percent(rate), `Aims at ${odds(rate)} normal flows`),
     would(
       "Would flag, in the last hour",
       live,
-      sum(recent.series.flows) ? unjudged : "No recent flows",
+      sum(recent.series.flows) ? unjudged(oldFlows) : "No recent flows",
     ),
     would(
       "Would flag, in the capture",
       loaded ?? {},
-      capture?.flows.length ? unjudged : "No capture is loaded",
+      capture?.flows.length ? unjudged(oldCapture) : "No capture is loaded",
     ),
   );
   const [source, counts] =
@@ -121,8 +129,8 @@ function draw() {
     () => counts.judged > 0 && ladder(source, counts.flagged, at),
   );
 
-  const raw = Object.entries(inUse.thresholds).map(
-    ([name, value]) => `${detectorName(name) ?? name} ${value}`,
+  const raw = Object.entries(cutoffs.thresholds).map(
+    ([name, value]) => `${detectorName(name)} ${value}`,
   );
   redraw(
     messages,
@@ -135,10 +143,10 @@ function draw() {
     current,
     raw.length
       ? "No rate is in use."
-      : `In use: ${percent(inUse.false_alarm_rate)}. A change holds for every worker, from now on.`,
+      : `In use: ${percent(cutoffs.false_alarm_rate)}. A change holds for every worker, from now on.`,
   );
   slider.ariaValueText = percent(rate);
-  apply.disabled = rate === inUse.false_alarm_rate && !raw.length;
+  apply.disabled = rate === cutoffs.false_alarm_rate && !raw.length;
   controls.hidden = false;
 }
 

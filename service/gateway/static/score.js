@@ -8,12 +8,12 @@ const HALF_BAR = 4;
 export const scoreText = (score) => (score == null ? "–" : score.toFixed(score < 100 ? 1 : 0));
 
 export const scoreBar = (score, odd) =>
-  h(odd ? "span.bar.odd" : "span.bar", { "--share": score / (score + HALF_BAR) });
+  h(odd ? "span.bar.odd" : "span.bar", { "--share": score > 0 ? score / (score + HALF_BAR) : 0 });
 
 export const scoreCell = ({ score, anomalous }) =>
   h(
     anomalous ? "span.score.odd" : "span.score",
     h("b", scoreText(score)),
-    scoreBar(score, anomalous),
+    score != null && scoreBar(score, anomalous),
     anomalous && h("span.unseen", "odd"),
   );

@@ -22,7 +22,7 @@ const add = action(
 export const suppressionsCard = { element: card("Suppressions", add, body), ...updates };
 
 function draw({ suppressions, file_error }) {
-  const titles = ["Matches", "Comment", "Expires (UTC)", "Held back", ""];
+  const titles = ["Matches", "Comment", "Expires (UTC)", "Detections held back", ""];
   return [
     file_error &&
       note("bad", `The last edit of the suppressions file is not in effect: ${file_error}`),
@@ -40,6 +40,7 @@ function cells(rule) {
     ["host", rule.ip],
     ["from", rule.src_ip],
     ["to", rule.dest_ip],
+    ["domain", rule.domain],
     ["protocol", rule.proto],
     ["port", rule.dest_port],
     ["detector", rule.detector && detectorName(rule.detector)],

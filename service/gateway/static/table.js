@@ -1,7 +1,7 @@
 // A table of flows that makes elements only for the rows in view.
 
 import { fill, h } from "./dom.js";
-import { brief, dateTime, destination, source } from "./format.js";
+import { brief, destination, size, source } from "./format.js";
 import { scoreCell } from "./score.js";
 
 const ROW_PIXELS = 34;
@@ -11,30 +11,41 @@ const TALLEST_PIXELS = 8_000_000;
 
 const whole = (text) => h("span", { title: text }, text);
 
-function why(flow) {
-  const later = flow.window > 0 && h("span.tag", `window ${flow.window}`);
-  const early = flow.provisional && h("span.tag", "provisional");
-  return [later, early, whole(brief(flow.reasons.map((reason) => reason.text)))];
+function why({ window, reasons = [] }) {
+  const later = window > 0 && h("span.tag", `window ${window}`);
+  return [later, whole(brief(reasons.map((reason) => reason.text)))];
 }
 
-const COLUMNS = {
-  score: ["Score", scoreCell],
-  time: ["Time (UTC)", (flow) => dateTime(flow.timestamp)],
-  proto: ["Protocol", (flow) => flow.proto],
+const hasSize = (flow) => flow.bytes_toserver != null;
+const time = ({ timestamp }) => [
+  h("span.date", timestamp.slice(0, 10), " "),
+  timestamp.slice(11, 19),
+];
+
+// A title, a cell's content, and for some a test: the column is left out unless a flow passes it.
+const COLUMNS = Object.entries({
+  score: ["Score", scoreCell, (flow) => flow.score != null],
+  time: ["Time (UTC)", time],
+  proto: ["Protocol", (flow) => flow.app_proto?.toUpperCase() ?? flow.proto],
+  vlan: ["VLAN", (flow) => flow.vlan?.join(", "), (flow) => flow.vlan],
   source: ["Source", (flow) => whole(source(flow))],
   destination: ["Destination", (flow) => whole(destination(flow))],
-  why: ["Why it is odd", why],
-};
+  name: ["Name", (flow) => whole(flow.name), (flow) => flow.name],
+  sent: ["Sent", (flow) => hasSize(flow) && size(flow.bytes_toserver), hasSize],
+  received: ["Received", (flow) => hasSize(flow) && size(flow.bytes_toclient), hasSize],
+  why: ["Why it is odd", why, (flow) => flow.reasons?.length || flow.window],
+});
 
 const same = (a, b) => a.flow_id === b?.flow_id && a.window === b.window;
 
 /** Without `onSort`, the columns cannot be sorted. */
 export function flowTable({ id, label, onOpen, onSort }) {
   let flows = [];
+  let columns = [];
   let chosen = null;
   let rows = new Map(); // by index
 
-  const headers = Object.entries(COLUMNS).map(([name, [title]]) => {
+  const headers = COLUMNS.map(([name, [title]]) => {
     const sorts = onSort && name !== "why";
     const content = sorts ? h("button", { onclick: () => onSort(name) }, title) : title;
     return h(`.${name}`, { role: "columnheader", "data-name": name }, content);
@@ -62,7 +73,7 @@ export function flowTable({ id, label, onOpen, onSort }) {
 
   function row(index) {
     const flow = flows[index];
-    const cells = Object.entries(COLUMNS).map(([name, [, show]]) =>
+    const cells = columns.map(([name, [, show]]) =>
       h(`.${name}`, { role: "gridcell" }, show(flow)),
     );
     const attributes = { role: "row", id: `${id}-${index}`, "aria-rowindex": index + 2 };
@@ -118,6 +129,8 @@ export function flowTable({ id, label, onOpen, onSort }) {
     show(newFlows, whenEmpty) {
       flows = newFlows;
       rows = new Map();
+      columns = COLUMNS.filter(([, [, , test]]) => !test || flows.some(test));
+      for (const [at, header] of headers.entries()) header.hidden = !columns.includes(COLUMNS[at]);
       element.ariaRowCount = flows.length + 1;
       space.style.height = `${Math.min(flows.length * ROW_PIXELS, TALLEST_PIXELS)}px`;
       fill(nothing, !flows.length && whenEmpty);

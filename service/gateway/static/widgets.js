@@ -5,7 +5,6 @@ import { h, svg } from "./dom.js";
 const TOAST_MS = 4000;
 const ERROR_TOAST_MS = 10_000;
 const ICONS = {
-  back: "M15 5l-7 7 7 7",
   close: "M6 6l12 12M18 6L6 18",
   theme: "M20 14.5A8.5 8.5 0 1 1 9.5 4 6.7 6.7 0 0 0 20 14.5z",
   upload: "M12 16V4M7 9l5-5 5 5M4 15v3a2 2 0 0 0 2 2h12a2 2 0 0 0 2-2v-3",
@@ -41,6 +40,12 @@ export const facts = (rows) =>
   h(
     "dl.facts",
     rows.filter((row) => row[1] || row[1] === 0).map(([k, v]) => [h("dt", k), h("dd", v)]),
+  );
+
+export const list = (selector, items) =>
+  h(
+    selector,
+    items.map((item) => h("li", item)),
   );
 
 /** `options` are [value, text] pairs. */
