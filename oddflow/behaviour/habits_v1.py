@@ -57,7 +57,7 @@ def migrate(arrays: Mapping[str, Any]) -> Observed:
 
     beats = (seconds / c("period").clip(0.1)).ceil()
     polls: dict[str, pl.Expr | int] = dict.fromkeys(
-        [*SUMS, "flows", "sent", "received", "longest"], 0
+        [*SUMS, "flows", "sent", "received", "longest_in_use"], 0
     )
     for name in (timing.name for timing in (FLOWS, CALLS, BURSTS)):
         log_gaps = beats * c("period").clip(0.1).log() * PARTS

@@ -16,6 +16,10 @@ _IS_PAIR = (
     & (~c("midstream") | (c("pkts_toserver") >= ONE_WAY_PACKETS))
 )
 
+SECONDS_A_PACKET = 60  # a connection with fewer packets than one a minute mostly lay idle
+_SECONDS = c("conversed") * (c("end_ns") - c("start_ns")) // SECOND
+_PACKETS = c("pkts_toserver") + c("pkts_toclient").fill_null(0)
+
 PAIRS = Window(
     "pairs",
     PAIR,
@@ -28,5 +32,5 @@ PAIRS = Window(
         "conversations": c("conversed") & c("answered"),
         **SUMS,
     },
-    {"longest": c("conversed") * (c("end_ns") - c("start_ns")) // SECOND},
+    {"longest": _SECONDS, "longest_in_use": _SECONDS.clip(0, _PACKETS * SECONDS_A_PACKET)},
 )

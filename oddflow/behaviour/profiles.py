@@ -106,6 +106,15 @@ class Profiles:
             lambda: _lookup(contacts.filter(where or True), by, c(column).n_unique()).fill_null(0),
         )
 
+    def peers_of_server(self) -> pl.Expr:
+        """How many peers this row's server called, as a client."""
+
+        def make() -> pl.Expr:
+            calls = self.contacts.with_columns(server="client")
+            return _lookup(calls, ["server"], c("peer").n_unique()).fill_null(0)
+
+        return self._cached("peers_of_server", make)
+
     def strangers(self) -> pl.Expr:
         """How many peers this row's host had in its direction, with those that only probed it."""
         by, peers = ("host", "direction"), c("peer").n_unique()

@@ -50,7 +50,7 @@ def peer(row: Row) -> str:
     """The other side, by name where it has one."""
     if row["direction"] == "inbound":
         return str(row["src_ip"])
-    if row["lookup"] or not row["name"]:
+    if row["lookup"] or row["name"] in (None, row["dest_ip"]):
         return str(row["dest_ip"])
     return f"{row['name']} ({row['dest_ip']})" if row["direction"] == "internal" else row["name"]
 

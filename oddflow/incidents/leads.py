@@ -86,13 +86,19 @@ class Lead:
         return min(self.evidence.values(), key=_order)
 
     @property
+    def group(self) -> str:
+        """The leads that are ranked alike: those of one detector, or all that have only context."""
+        detector = detector_of(self.first)
+        return "context" if detector.role is Role.CONTEXT else detector.name
+
+    @property
     def is_common(self) -> bool:
         """Several hosts made the same change, and not to a service that the network never used."""
         kinds = {each.kind for each in self.evidence.values()}
         return self.company > 1 and "new_service" not in kinds
 
     def rescore(self, noise: dict[str, float]) -> None:
-        """`noise` is how much too high each detector's leads were in the baseline's replay."""
+        """`noise` is how much too high each group's leads were in the baseline's replay."""
         best: dict[str, float] = {}
         share = 1 / (1 + math.log2(self.company)) if self.is_common else 1
         for each in self.evidence.values():
@@ -100,7 +106,7 @@ class Lead:
             score = each.score * (share if detector.role in (Role.CHANGE, Role.CONTEXT) else 1)
             best[detector.name] = max(score, best.get(detector.name, 0))
         first = detector_of(self.first)
-        total = max(sum(best.values()) - noise.get(first.name, 0), HARMLESS_SCORE)
+        total = max(sum(best.values()) - noise.get(self.group, 0), HARMLESS_SCORE)
         self.score = HARMLESS_SCORE if first.role is Role.HARMLESS else total
 
     def count(self, name: str) -> int:

@@ -15,14 +15,13 @@ from oddflow.behaviour.detector import ALERTING_SCORE
 from oddflow.behaviour.profiles import CONTACT_KEY, Observed, Profiles
 from oddflow.behaviour.tables import HOUR, MINUTE, hashed
 from oddflow.incidents.aggregation import Aggregator
-from oddflow.incidents.leads import detector_of
 from oddflow.incidents.story import SEVERE, Story
 
-# A detector may alert once a day in the replay, and once besides, so that one attack in the
+# A detector may alert once a day in the replay, and twice besides, so that one attack in the
 # baseline changes nothing.
-ALLOWED, ALLOWED_A_DAY = 1, 1
+ALLOWED, ALLOWED_A_DAY = 2, 1
 FOLDS = 4
-MARGIN = 0.5
+TAIL_SLOPE = 2.0  # a score this much higher is taken to be ten times as rare
 MAX_NOISE = 5.0
 c = pl.col
 
@@ -47,21 +46,23 @@ def calibrate(observed: Observed, home: HomeNet) -> Calibration:
     found.sort(key=lambda detection: detection.row["time_ns"])
     allowed = ALLOWED + math.floor(ALLOWED_A_DAY * observed.seconds / 2 / 86_400)
 
-    def level(scores: list[float], allowed: int) -> float:
-        """What all but so many stay below."""
-        return sorted(scores)[-allowed - 1] + MARGIN if len(scores) > allowed else 0
-
     # One host's burst of leads is one event.
     events: dict[str, dict[tuple[str, int], float]] = defaultdict(dict)
     for lead in (lead for story in stories(found, profiles, {}) for lead in story.leads):
-        best, event = events[detector_of(lead.first).name], (lead.subject, lead.began_ns // HOUR)
+        best, event = events[lead.group], (lead.subject, lead.began_ns // HOUR)
         best[event] = max(lead.score, best.get(event, 0))
     excess = {
-        name: level([*best.values()], allowed) - ALERTING_SCORE for name, best in events.items()
+        name: _level([*best.values()], allowed) - ALERTING_SCORE for name, best in events.items()
     }
     noise = {name: min(value, MAX_NOISE) for name, value in excess.items() if value > 0}
     ranks = [story.rank for story in stories(found, profiles, noise)]
-    return Calibration(noise, round(min(max(level(ranks, 2 * allowed), ALERTING_SCORE), SEVERE), 3))
+    return Calibration(noise, round(min(max(_level(ranks, 4 * allowed), ALERTING_SCORE), SEVERE), 3))
+
+
+def _level(scores: list[float], allowed: int) -> float:
+    """The score that only so many should reach. Many just below it say that more will pass it."""
+    places = list(enumerate(sorted(scores, reverse=True), 1))[allowed : 10 * allowed]
+    return max((score + TAIL_SLOPE * math.log10(n / allowed) for n, score in places), default=0)
 
 
 def _split(observed: Observed, begins: pl.Expr) -> tuple[Observed, Observed]:

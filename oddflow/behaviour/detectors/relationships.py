@@ -38,8 +38,8 @@ def _first_use(profiles: Profiles) -> pl.Expr:
         .then(6.5 * (2 - 2 * share).clip(0, 1) / users.sqrt())
         .when(_knows_server(profiles))
         .then(3)
-        .when(only_a_client)
-        .then(7)
+        .when(only_a_client)  # the more of it the baseline saw, the surer that is
+        .then((4 + 3 * (1 + profiles.peers_of_server()).log10()).clip(0, 7))
         .when(profiles.knows("server", where="served"))
         .then(4)
         .otherwise(3)

@@ -31,7 +31,7 @@ UPLOAD = Detector(
 )
 
 _LONGEST = Measure(
-    c("longest"), floor=60, scopes=_SCOPES, fallbacks=[["host", "direction"], ["direction"]]
+    c("longest_in_use"), floor=60, scopes=_SCOPES, fallbacks=[["host", "direction"], ["direction"]]
 )
 
 
