@@ -60,7 +60,7 @@ def hunt_files(
         if contents.profiles:
             knowledge = Knowledge.of(from_arrays(contents.profiles), options.home_net, card.id)
         snap_bytes = card.snap_bytes * card.calibrated  # the starter weights flag nothing
-    reader = InputReader(inputs, replace(options.traffic, snap_bytes=snap_bytes))
+    reader = InputReader(inputs, replace(options.traffic, snap_bytes=snap_bytes), skip_damaged=True)
     judge = (
         _scorer(model, device, options.thresholds) if snap_bytes and reader.has_packets else None
     )

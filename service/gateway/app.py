@@ -16,6 +16,7 @@ from oddflow.service.gateway import schemas
 from oddflow.service.gateway.alerts import alert_routes
 from oddflow.service.gateway.console import console_routes
 from oddflow.service.gateway.core import Gateway
+from oddflow.service.gateway.hunt import hunt_routes
 from oddflow.service.gateway.jobs import Job
 from oddflow.service.gateway.models import model_routes, threshold_routes
 from oddflow.service.gateway.page import add_pages
@@ -43,7 +44,7 @@ def gateway_app(gateway: Gateway) -> FastAPI:
     app = base_app(gateway.metrics, gateway.workers)
     add_pages(app)
     _add_score(app, gateway)
-    for routes in (threshold_routes, alert_routes, model_routes, console_routes):
+    for routes in (hunt_routes, threshold_routes, alert_routes, model_routes, console_routes):
         app.include_router(routes(gateway))
 
     @app.get("/taps", responses=problems(503))

@@ -19,7 +19,8 @@ T = TypeVar("T")
 class Spool:
     """Several readers may overlap. The file has no name, and goes with the last reference."""
 
-    def __init__(self, file: IO[bytes] | None = None) -> None:
+    def __init__(self, file: IO[bytes] | None = None, name: str | None = None) -> None:
+        self.name = name  # as its sender gave it
         self._file = file or SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
         self._lock = threading.Lock()
         self.size = self._file.seek(0, os.SEEK_END)

@@ -57,7 +57,11 @@ async def read_upload(request: Request, limit: int) -> list[Spool]:
         form = await MultiPartParser(request.headers, body, max_files=MAX_FILES).parse()
     except MultiPartException as error:
         raise RequestError(400, f"the multipart body cannot be read: {error.message}") from None
-    files = [Spool(part.file) for _, part in form.multi_items() if isinstance(part, UploadFile)]
+    files = [
+        Spool(part.file, part.filename)
+        for _, part in form.multi_items()
+        if isinstance(part, UploadFile)
+    ]
     if not files:
         raise RequestError(400, "the multipart body holds no file; with curl, use -F file=@PATH")
     return files
