@@ -125,7 +125,7 @@ def protocol(text: pl.Expr) -> pl.Expr:
     def number(name: str) -> int | None:
         if name.isascii() and name.isdigit():
             return int(name) if len(name) <= 3 and int(name) < 256 else None
-        return _PROTOCOLS.get(name.lower(), 255)
+        return _PROTOCOLS.get(name.strip().lower(), 255)
 
     return by_value(text, number, pl.UInt8)
 

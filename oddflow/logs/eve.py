@@ -45,8 +45,8 @@ def _flow(rows: pl.DataFrame) -> pl.DataFrame:
         answered=((col("flow.pkts_toclient") > 0) & ~only_resets.fill_null(False)).fill_null(False),
         midstream=((col("proto") == TCP) & ((flags & SYN) == 0)).fill_null(False),
         **{name: col(f"flow.{name}").fill_null(0) for name in _TOTALS},
-        vlan=col("vlan").list.get(0, null_on_oob=True).cast(pl.UInt16, strict=False),
-        inner_vlan=col("vlan").list.get(1, null_on_oob=True).cast(pl.UInt16, strict=False),
+        vlan=c.whole(0xFFFF)(col("vlan").list.get(0, null_on_oob=True)),
+        inner_vlan=c.whole(0xFFFF)(col("vlan").list.get(1, null_on_oob=True)),
         app_proto=pl.when(~col("app_proto").is_in(["failed", "unknown"])).then("app_proto"),
     )
 
@@ -116,7 +116,7 @@ KINDS = (
             **dict.fromkeys(["app_proto", "flow.reason"], c.TEXT),
             **{f"flow.{name}": c.COUNT for name in _TOTALS},
             **{f"tcp.tcp_flags{side}": Field(_flags) for side in ("", "_ts", "_tc")},
-            "vlan": Field(dtype=pl.List(pl.Int64)),
+            "vlan": c.TEXTS,
         },
         _flow,
         gives_flows=True,

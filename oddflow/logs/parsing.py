@@ -1,6 +1,7 @@
 """The text of a log -> checked rows of each kind. A bad line is counted, and costs only itself."""
 
 import codecs
+import io
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -23,7 +24,8 @@ MAX_TRUSTED_BRACKETS = 256
 Rows = tuple[Kind, pl.DataFrame]
 _TEXT, _LINE = pl.col("text"), pl.col("line")
 _SEPARATORS = "\t,;|"
-_NAMES_ROW = r'(?:^|[\t,;|])"?id[._]orig_h"?(?:[\t,;|]|$)'
+# A line of Zeek's header or a comment, but not a spreadsheet's #N/A; or a bare row of names.
+_HEADER = r'^#(?:[a-z]|\W|$)|(?:^|[\t,;|])[ "]*(?i:id[._]orig_h)[ "]*(?:[\t,;|]|$)'
 
 
 class BadLines:
@@ -41,12 +43,13 @@ class BadLines:
 def line_blocks(pieces: Iterator[memoryview]) -> Iterator[pl.DataFrame]:
     """Frames of `line`, the number, and `text`, without the lines that are blank."""
     first = next(filter(len, pieces), b"")
-    texts = codecs.iterdecode(map(bytes, chain([first], pieces)), text_encoding(first), "replace")
+    decoder = codecs.getincrementaldecoder(text_encoding(first))("replace")
+    texts = map(io.IncrementalNewlineDecoder(decoder, True).decode, chain([first], pieces))
     count = 0
     for block in _whole_lines(texts):
         lines = pl.Series("text", [block]).str.split("\n").explode().to_frame()
         numbered = lines.select(
-            _TEXT.str.strip_chars("\r \0\ufeff"), line=pl.int_range(1, pl.len() + 1) + count
+            _TEXT.str.strip_chars(" \0\ufeff"), line=pl.int_range(1, pl.len() + 1) + count
         )
         count += len(lines)
         yield numbered.filter(_TEXT != "")
@@ -83,7 +86,7 @@ class LogParser:
         is_json = lines["text"].str.starts_with("{")
         yield from self._json(lines.filter(is_json))
         lines = lines.filter(~is_json)
-        is_header = lines["text"].str.starts_with("#") | lines["text"].str.contains(_NAMES_ROW)
+        is_header = lines["text"].str.contains(_HEADER)
         for before, after in pairwise([-1, *is_header.arg_true(), len(lines)]):
             if before >= 0:
                 self._header(lines["text"][before])
@@ -100,7 +103,7 @@ class LogParser:
             self._settings[key] = value.strip(_SEPARATORS) if key != "#set_separator" else value[:1]
         elif key == "#fields":
             self._separator, self._quoted = max(_SEPARATORS, key=value.count), '"' in value
-            names = (name.strip(' "') for name in value.split(self._separator))
+            names = (name.strip(' "').lower() for name in value.split(self._separator))
             self._names = [re.sub("^id_", "id.", name) for name in names]
             self._kind = self._kind_of_table()
 
@@ -120,9 +123,15 @@ class LogParser:
             self._reject(lines, pl.lit("it is not JSON, and no #fields line comes before it"))
         if kind is None:
             return
-        bare = _TEXT.str.replace_all('"[^"]*"', "") if self._quoted or separator != "\t" else _TEXT
-        count = bare.str.count_matches(separator, literal=True) + 1
         quotes = separator != "\t" or self._quoted
+        bare = _TEXT.str.replace_all('"[^"]*"', "") if quotes else _TEXT
+        count = pl.col("count")
+        lines = lines.with_columns(count=bare.str.count_matches(separator, literal=True) + 1)
+        # A spreadsheet pads each row to the width of the #fields line.
+        padded = (count == len(names) + 1) & _TEXT.str.ends_with(separator)
+        if lines.select(padded.any()).item():
+            cut = pl.when(padded).then(_TEXT.str.head(-1)).otherwise(_TEXT)
+            lines = lines.with_columns(text=cut, count=count - padded)
         sound = count == len(names)
         if quotes:
             sound &= ~bare.str.contains('"', literal=True)
@@ -153,6 +162,7 @@ class LogParser:
     def _json(self, lines: pl.DataFrame) -> Iterator[Rows]:
         if lines.is_empty():
             return
+        lines = lines.with_columns(_TEXT.str.strip_suffix(","))
         is_eve = lines["text"].str.contains('"event_type"', literal=True)
         for rest, kinds in (
             (lines.filter(is_eve), eve.KINDS),

@@ -27,15 +27,24 @@ _LIKE_DNS = {_NETBIOS_PORT: None, 5353: "mdns", 5355: "llmnr"}  # Zeek calls the
 _RESET = ["REJ", "RSTO", "RSTR", "RSTOS0", "RSTRH"]
 _UNANSWERED = ["S0", "REJ", "RSTOS0", "SH"]
 _NO_OPENING = ["OTH", "RSTRH", "SHR"]
+_STATES = {*_RESET, *_UNANSWERED, *_NO_OPENING, "SF", "S1", "S2", "S3"}
 _MAX_UID_BYTES = 128  # Zeek's have 19 at most
 
 
 def _app_proto(services: str) -> str | None:
     """A leading minus marks an analyser that gave up."""
-    names = [name for name in services.lower().split(",") if name and not name.startswith("-")]
+    listed = map(str.strip, services.lower().split(","))
+    names = [name for name in listed if name and not name.startswith("-")]
     rank = {name: place for place, name in enumerate(_SECONDARY)}
     name = min(names, key=lambda name: (rank.get(name, -1), name), default=None)
     return name and _APP_PROTOS.get(name, name)[: c.MAX_NAME]
+
+
+def _state(text: pl.Expr) -> pl.Expr:
+    def known(name: str) -> str | None:
+        return state if (state := name.strip().upper()) in _STATES else None
+
+    return c.by_value(text, known, pl.String)
 
 
 def _flow_ids(uids: pl.Series) -> pl.Series:
@@ -161,7 +170,8 @@ KINDS = {
             "proto": c.PROTOCOL,
             "ip_proto": c.PORT,  # 65535 if it is unknown
             "duration": Field(c.seconds_ns, pl.Float64),
-            **dict.fromkeys(["service", "conn_state", "history"], c.TEXT),
+            "conn_state": Field(_state),
+            **dict.fromkeys(["service", "history"], c.TEXT),
             **dict.fromkeys(["orig_pkts", "orig_ip_bytes", "orig_bytes"], c.COUNT),
             **dict.fromkeys(["resp_pkts", "resp_ip_bytes", "resp_bytes"], c.COUNT),
             **dict.fromkeys(["vlan", "inner_vlan"], c.PORT),

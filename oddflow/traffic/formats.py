@@ -17,10 +17,11 @@ _ARCHIVES = {
 }
 # Zeek's header, the row of names that `zeek-cut -m` writes, or a JSON line of Zeek's or Suricata's.
 _LOG = re.compile(
-    r"""^\#(separator|fields)\W | (^|[\t,;|])"?id[._]orig_h"?[\t,;|]
+    r"""^\#(separator|fields)\W | (^|[\t,;|])[ "]*(?i:id[._]orig_h)[ "]*[\t,;|]
     | ^[ \t]*\{.*"(ts|event_type)"\s*:""",
     re.MULTILINE | re.VERBOSE,
 )
+_JSON_DOCUMENT = re.compile(r'\s*[\[{].*"(ts|event_type)"\s*:', re.DOTALL)
 _LOOK_BYTES = 1 << 14
 
 
@@ -39,11 +40,19 @@ def archive_format(start: bytes | memoryview) -> str | None:
 
 def is_log(start: bytes | memoryview) -> bool:
     """A capture of a log's download may pass too, so ask whether it is a capture first."""
-    text = str(start[:_LOOK_BYTES], text_encoding(start), "replace")
-    return not archive_format(start) and _LOG.search(text) is not None
+    return not archive_format(start) and _LOG.search(_text(start)) is not None
+
+
+def _text(start: bytes | memoryview) -> str:
+    return str(start[:_LOOK_BYTES], text_encoding(start), "replace")
 
 
 def not_a_capture(start: bytes | memoryview) -> NotACaptureError:
     if name := archive_format(start):
         return NotACaptureError(f"not a capture, but an archive ({name}): unpack it first")
-    return NotACaptureError(NEEDS_PACKETS if is_log(start) else NOT_A_CAPTURE)
+    if is_log(start):
+        return NotACaptureError(NEEDS_PACKETS)
+    if _JSON_DOCUMENT.match(_text(start)):
+        how = "jq -c '.[]'" if _text(start).lstrip().startswith("[") else "jq -c ."
+        return NotACaptureError(f"a JSON log needs one record on each line: convert it with {how}")
+    return NotACaptureError(NOT_A_CAPTURE)

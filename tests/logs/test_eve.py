@@ -78,3 +78,8 @@ def test_names_and_leases():
         ("2001:db8::1", None, None),
         (None, None, CLIENT),
     ]
+
+
+@pytest.mark.parametrize("tags", [[10], ["10"], [10.0]])
+def test_a_vlan_in_any_spelling(tags):
+    assert read(json_log([flow(vlan=tags)]))["vlan"].to_list() == [10]

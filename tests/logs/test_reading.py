@@ -2,13 +2,16 @@
 
 import bz2
 import gzip
+import json
 import lzma
 import random
+from contextlib import suppress
 
 import pytest
 import zstandard
 
 from oddflow.errors import CaptureError
+from oddflow.flow_json import flow_dicts
 from oddflow.inputs import InputReader
 from oddflow.logs import naming, parsing, reader, sorting
 from oddflow.traffic.options import TrafficOptions
@@ -48,6 +51,11 @@ SAME = {
     "xz": lzma.compress(CLEAN),
     "windows": CLEAN.replace(b"\n", b"\r\n\r\n").decode().encode("utf-8-sig"),
     "powershell": json_log(ROWS).decode().encode("utf-16"),
+    "old mac": BARE.replace(b"\n", b"\r"),
+    "typed names": BARE.replace(b"id.orig_h", b"ID.Orig_H "),
+    "typed values": CLEAN.replace(b"\tSF", b"\t sf").replace(b"tcp", b"TCP "),
+    "padded rows": CLEAN.replace(b"4000\n", b"4000\t\n"),
+    "commas after lines": json_log(ROWS).replace(b"}\n", b"},\n"),
     "no last newline": BARE.rstrip(),
     "spreadsheet": BARE.replace(b"ssl,smtp", b'"ssl,smtp"').replace(b"\t", b","),
     "other columns": tsv([{"label": '"x', **dict(reversed(row.items()))} for row in ROWS]),
@@ -75,6 +83,13 @@ def test_only_the_time_and_the_ends_are_needed():
         read(CLEAN.replace(b"id.resp_h", b"server"))
 
 
+@pytest.mark.parametrize(("value", "how"), [(ROWS, "'.[]'"), (ROWS[0], ".")])
+def test_json_that_is_spread_over_lines_is_refused_with_the_cure(value, how):
+    with pytest.raises(CaptureError) as refusal:
+        list(InputReader(uploads(json.dumps(value, indent=2).encode()), TrafficOptions()))
+    assert str(refusal.value).endswith(f"one record on each line: convert it with jq -c {how}")
+
+
 GOOD = tsv([conn("C9")]).splitlines()[-2]
 
 
@@ -89,6 +104,8 @@ GOOD = tsv([conn("C9")]).splitlines()[-2]
         (GOOD.replace(b"10.0.0.5", b"-"), "it has no id.orig_h"),
         (GOOD.replace(b"1700000000", b"nan"), "ts cannot be 'nan'"),
         (GOOD.replace(b"1700000000", b"01/02/2024"), "ts cannot be '01/02/2024'"),
+        (GOOD.replace(b"1700000000", b"#N/A"), "ts cannot be '#N/A'"),
+        (GOOD.replace(b"SF", b"fine"), "conn_state cannot be 'fine'"),
         (GOOD.replace(b"1.500000", b"inf"), "duration cannot be 'inf'"),
         (json_log([conn()])[:-9], "it is not valid JSON"),
         (json_log([conn()])[:30], "it is not a whole line of Zeek's or Suricata's"),
@@ -96,7 +113,7 @@ GOOD = tsv([conn("C9")]).splitlines()[-2]
         (b'{"conn_state":' + b"[" * 10**5 + b"]" * 10**5 + b"}", "it is not valid JSON"),
         (json_log([flow(dest_ip="x")]).strip(), "dest_ip cannot be 'x'"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_a_bad_line_is_named_and_costs_only_itself(text, why):
     lines = [*tsv(ROWS[:2]).splitlines(), json_log(ROWS[2:])]
@@ -159,3 +176,30 @@ def test_damaged_files_can_be_skipped_unless_nothing_is_left():
         assert note.startswith(f"log{number}: ") and cause in note
     with pytest.raises(CaptureError, match="log0: not a capture"):
         list(InputReader(uploads(*bad[:2]), TrafficOptions(), skip_damaged=True))
+
+
+def mangled(chance):
+    """A log of every kind of line, with some bytes changed, repeated or left out."""
+    lookup = line(query="a.example", answers=[SERVER], rcode=0)
+    reply = {"type": "answer", "rrname": "a.example", "answers": [{"rdata": SERVER}]}
+    events = [flow(vlan=[1]), event("dns", body=reply), event("tls", body={"sni": "a.example"})]
+    lease = line(uids=["C1"], assigned_addr=SERVER, mac="0:1")
+    parts = [CLEAN, SAME["spreadsheet"], tsv([lookup], "dns"), tsv([lease], "dhcp")]
+    parts += [json_log([*ROWS, lookup, lease]), json_log(events)]
+    text = bytearray(b"".join(chance.sample(parts, 2)))
+    for _ in range(chance.randint(1, 12)):
+        at, marks = chance.randrange(len(text)), b'\t\n\0\xff",:{}[]#-\\.e9 '
+        other = chance.randrange(len(text))
+        new = bytes([chance.choice(marks)]), b"", b"null", b"1e400", text[other : other + 30]
+        text[at : at + chance.choice([0, 1, 1, 9])] = chance.choice(new)
+    return bytes(text)
+
+
+def test_a_mangled_log_gives_whole_records_or_a_refusal():
+    chance, flows = random.Random(0), 0
+    for _ in range(60):
+        with suppress(CaptureError):
+            records, _ = read_with_notes(mangled(chance))
+            assert records[:, :"bytes_toclient"].null_count().sum_horizontal().item() == 0
+            flows += len(flow_dicts(records))
+    assert flows > 60
