@@ -9,6 +9,7 @@ import random
 import statistics
 import tempfile
 from functools import partial
+from pathlib import Path
 
 from benchmarks.capture import cpu_seconds
 from oddflow.traffic.options import TrafficOptions
@@ -40,11 +41,11 @@ def quic(name, port, rng):
 def with_oddflow(path):
     """Returns how many flows were named."""
     stream = FlowStream(TrafficOptions(snap_bytes=512, records=True))
-    with open(path, "rb") as file:
+    with Path(path).open("rb") as file:
         for chunk in iter(partial(file.read, CHUNK_BYTES), b""):
             list(stream.feed(chunk))
     list(stream.finish())
-    return stream.take_records()["name"].count()
+    return stream.take_records().drop_nulls("name")["flow_id"].n_unique()
 
 
 def with_nfstream(path):

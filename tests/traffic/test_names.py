@@ -171,9 +171,8 @@ def test_a_hello_that_was_cut_short_has_no_fingerprint_and_no_half_name():
 
 def test_a_packet_cut_within_its_header_has_no_payload():
     frames = connection([o.client_hello(NAME)] * 4, dport=443)
-    assert [last_records(pcap(frames, snap=snap))[0]["app_proto"] for snap in (35, 39)] == [
-        None
-    ] * 2
+    for snap in (35, 39):
+        assert last_records(pcap(frames, snap=snap))[0]["app_proto"] is None
 
 
 def test_unfinished_hellos_give_way_to_newer_ones():

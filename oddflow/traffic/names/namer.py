@@ -55,6 +55,8 @@ class Namer:
 
     def label(self, events: Records, data: Bytes, flows: Records) -> None:
         """Takes EVENTs whose payloads lie in `data`, and fills in the blank labels of `flows`."""
+        if not len(events):
+            return
         state, memory, heads = self._state, self._memory, text.with_bytes(flows)
         if len(self._records) < len(events):
             self._records = _zeros(2 * len(events), labels.RECORD_LABEL)
