@@ -157,9 +157,7 @@ def time_searches(incidents: int, state: Path) -> None:
             changes = Changes({number: made_up(number) for number in range(first, first + 1000)})
             spent += milliseconds(partial(store.save_now, changes), 1)
     size = (state / "alerts.sqlite").stat().st_size >> 20
-    print(
-        f"\n{incidents:,} incidents, saved at {1000 * incidents / spent:,.0f}/s: {size} MiB\n"
-    )
+    print(f"\n{incidents:,} incidents, saved at {1000 * incidents / spent:,.0f}/s: {size} MiB\n")
     manager = manager_in(state)
     steps = {str(query): partial(manager.search, Search(**query)) for query in SEARCHES} | {
         "Hosts by risk": manager.host_risks,

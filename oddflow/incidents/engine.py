@@ -161,11 +161,13 @@ class Engine:
         return self._policy.memory.model_dump_json()
 
     def restore(self, incidents: Iterable[Incident], saved: str | None) -> None:
-        """Takes the last day's incidents, oldest first, so that none is sent twice."""
+        """Takes the last day's incidents, oldest first, so that none is lost or sent twice."""
         self._policy.memory = Memory.model_validate_json(saved or "{}")
+        due, self._policy.memory.due = self._policy.memory.due, {}
         for incident in incidents:
             self.now = max(self.now, nanoseconds(incident.last_seen))
-            if story := self._aggregator.restore(incident):
+            if (story := self._aggregator.restore(incident)) and story.id in due:
+                story.sent_rank = due[story.id]
                 self._policy.consider(story, self.now)
 
     def _judge(self, records: pl.DataFrame, scores: pl.DataFrame, everything: bool) -> Update:

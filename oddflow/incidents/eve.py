@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ _OF_THE_FLOW = (
 )
 _TOTALS = ("pkts_toserver", "pkts_toclient", "bytes_toserver", "bytes_toclient")
 _NAMED = {"http": "hostname", "tls": "sni", "quic": "sni"}
+# A text may quote a name that its incident does not list. An address has no letter after a dot.
+_DOMAIN = re.compile(r"[\w.-]*\w\.[^\W\d][\w-]*(?:\.[\w-]+)*")
 
 Event = dict[str, Any]
 
@@ -61,11 +64,12 @@ def without_names(incident: Incident, own_names: Iterable[str]) -> Incident:
     """For outputs that must not learn which domains people visit, or their hosts' names."""
     flows = [flow.get("name") for flow in incident.examples]
     names = {*incident.names, *own_names, *filter(None, flows)}
-    names |= {each.peer for each in incident.evidence if each.name}
+    names |= {each.peer for each in incident.evidence if each.name and each.peer}
 
     def blank(text: str) -> str:
+        text = _DOMAIN.sub("[name]", text)
         for name in sorted(names, key=len, reverse=True):
-            text = text.replace(name, "[name]")
+            text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "[name]", text)
         return text
 
     return incident.model_copy(

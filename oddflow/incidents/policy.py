@@ -38,6 +38,7 @@ class Memory(BaseModel):
     held: dict[int, str] = {}  # for the digest: summaries, by incident
     held_since_ns: int = 0
     digest_ns: int | None = None
+    due: dict[int, float | None] = {}  # the incidents that wait, and the ranks they were sent at
     muted: dict[str, tuple[int, float]] = {}  # until when, and the rank
 
 
@@ -51,7 +52,7 @@ class Policy:
     def consider(self, story: Story, now: int) -> None:
         """Call after each change to an incident."""
         if story.id not in self._waiting and self._news(story, now):
-            self._waiting[story.id] = story
+            self._waiting[story.id], self.memory.due[story.id] = story, story.sent_rank
             heapq.heappush(self._due, (now + min(HOLD_NS << min(story.alerts, 16), HOUR), story.id))
 
     def decide(self, now: int, everything: bool = False) -> Iterator[tuple[Story, Occasion | None]]:
@@ -59,6 +60,7 @@ class Policy:
         while self._due and (everything or self._due[0][0] < now):
             time_ns, story_id = heapq.heappop(self._due)
             story = self._waiting.pop(story_id)
+            del self.memory.due[story_id]
             yield story, self._send(story, time_ns) if self._news(story, time_ns) else None
 
     def digest(self, now: int, everything: bool = False) -> dict[int, str]:

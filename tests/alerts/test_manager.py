@@ -8,9 +8,12 @@ from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
+import polars as pl
 import pytest
 
-from oddflow.service.bus.messages import Origin
+from oddflow.behaviour.windows import TICK_NS
+from oddflow.incidents.eve import without_names
+from oddflow.service.bus.messages import Origin, RecordBatch
 from oddflow.service.monitor import store
 from oddflow.service.monitor.outputs.options import OutputOptions
 from tests.alerts.scenes import (
@@ -26,6 +29,7 @@ from tests.alerts.scenes import (
     full_disk,
     probes,
     requests,
+    stored_incident,
 )
 from tests.outputs.receivers import web_server
 from tests.service.doubles import sample
@@ -69,6 +73,26 @@ def test_after_a_crash_an_acked_scan_is_sent_once_and_counts_once(scene, judged)
     if judged:
         flows = scene.manager.packets(incident.id).flows["flow_id"]
         assert sorted(flows) == sorted(example["flow_id"] for example in incident.examples)
+
+
+def test_an_escalation_that_is_being_held_outlasts_a_crash(scene):
+    scene.see(probes(range(100)))
+    assert [event["alert"]["severity"] for event in scene.sent()] == [2]
+    feed(scene.manager, batches := batches_of(probes(range(3000, 4000), at=120)))
+    next_tick = batches[1].records["time_ns"].max() + TICK_NS
+    feed(scene.manager, [RecordBatch("time", Origin.TAP, "hall", pl.DataFrame(), next_tick)])
+    assert scene.incidents()[0].severity == 1 and len(scene.sent()) == 1
+    scene.crash()
+    scene.rest()
+    assert scene.said("occasion") == ["new", "escalation"]
+
+
+def test_a_restart_repeats_no_digest(tmp_path):
+    with Scene(tmp_path, alerts_a_day=0) as scene:
+        scene.see(probes(range(100)))
+        scene.restart()
+        scene.see(probes([1], src="10.0.0.7", at=1.5 * DAY))
+        assert scene.said("occasion") == ["digest"]
 
 
 def test_rows_that_wait_for_their_tick_outlast_two_crashes(scene):
@@ -136,10 +160,16 @@ def test_no_file_holds_a_password_or_is_open_to_others(scene):
 def test_names_can_be_left_out_of_alerts_and_digests(tmp_path, hidden):
     with Scene(tmp_path, outputs=OutputOptions(hide_names=hidden), alerts_a_day=1) as scene:
         scene.see(requests(), score=9)
-        scene.see(requests(100, src="10.0.0.7", at=DAY / 4), score=9)
+        scene.see(requests(src="10.0.0.7", at=DAY / 4), score=9)
         assert scene.said("occasion") == ["new", "digest"]
         assert ["odd.example" in json.dumps(event) for event in scene.sent()] == [not hidden] * 2
         assert len(scene.incidents(name=SITE)) == 2
+
+
+def test_no_name_is_left_in_a_text_though_the_incident_does_not_list_it():
+    summary = "ws (10.0.0.66) browsed 1.5 MB of a.b-1.example, such as 0x7.xn--p1ai. It did"
+    blank = without_names(stored_incident(1, summary=summary), ["ws"]).summary
+    assert blank == "[name] (10.0.0.66) browsed 1.5 MB of [name], such as [name]. It did"
 
 
 def test_the_week_of_a_verdict_counts_from_the_verdict_and_outlasts_a_restart(scene):

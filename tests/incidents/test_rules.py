@@ -114,3 +114,11 @@ def test_a_row_goes_to_the_first_rule_for_its_detector():
     assert first_matches(rules, FRAME).to_list() == [rules[3].id, rules[2].id, *[None] * 4]
     assert first_matches([], FRAME).to_list() == [None] * 6
     assert first_matches(rules, FRAME.clear()).to_list() == []
+
+
+@pytest.mark.parametrize(
+    ("detector", "covered"), [("rate", [True, True, False]), ("guessing", [False, True, False])]
+)
+def test_a_rule_for_rate_covers_guessing_too(detector, covered):
+    rows = FRAME.head(3).with_columns(detector=pl.Series(["rate", "guessing", "upload"]))
+    assert first_matches([Rule.of({"detector": detector})], rows).is_not_null().to_list() == covered
