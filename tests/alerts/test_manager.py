@@ -157,10 +157,11 @@ def test_no_file_holds_a_password_or_is_open_to_others(scene):
 
 
 @pytest.mark.parametrize("hidden", [False, True])
-def test_names_can_be_left_out_of_alerts_and_digests(tmp_path, hidden):
+def test_names_can_be_left_out_of_alerts_and_digests(tmp_path, monkeypatch, hidden):
+    monkeypatch.setattr("oddflow.incidents.engine.LEARNING_THRESHOLD", 3)
     with Scene(tmp_path, outputs=OutputOptions(hide_names=hidden), alerts_a_day=1) as scene:
-        scene.see(requests(), score=9)
-        scene.see(requests(src="10.0.0.7", at=DAY / 4), score=9)
+        scene.see(requests(2), score=9)
+        scene.see(requests(2, src="10.0.0.7", at=DAY / 4), score=9)
         assert scene.said("occasion") == ["new", "digest"]
         assert ["odd.example" in json.dumps(event) for event in scene.sent()] == [not hidden] * 2
         assert len(scene.incidents(name=SITE)) == 2
