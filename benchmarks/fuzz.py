@@ -84,7 +84,7 @@ def outcomes(data: bytes) -> list:
         *((link, reason) for reason in summary.skipped),
         *((link, version) for version in flows["ip_version"].tolist()),
         *flows[["proto", "ip_version"]].tolist(),
-        *flows[["stage", "window", "packets", "answered"]].tolist(),
+        *flows[["window", "packets", "answered"]].tolist(),
         *(("offsets", *offsets) for offsets in packets[["transport_at", "payload_at"]].tolist()),
         *(("tunnel", link, tunnel.bit_length()) for tunnel in flows["tunnel_id"].tolist()),
         ("full", summary.early_heads > 0, summary.evicted_flows > 0, summary.lost_windows > 0),

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 READ_BYTES = 1 << 19  # fits the CPU's cache
 PEEK_BYTES = 1 << 12
+BATCH_RECORDS = 4096  # a frame of fewer costs about as much to make
 MAX_NOTES = 100
 MAX_NAMED = 5  # of the files that a folder has and that are left out
 
@@ -144,6 +145,7 @@ class CaptureReader:
         self._stream = FlowStream(options)
         listing = Listing.of(paths)
         self._listing_notes, self._notes = listing.notes, list[str]()
+        self._caught_up = False  # with a pipe, which may now be silent for long
         self._groups: list[list[tuple[int, File]]] = []
         for piped, group in groupby(listing.files, is_pipe):
             if len(files := list(group)) == 1 or piped:
@@ -171,7 +173,7 @@ class CaptureReader:
     ) -> Iterator[Heads | None]:
         """As `read`, with a None after each piece of the input: the time to `take_records`."""
         stream = self._stream = FlowStream(self.options)
-        failure = None
+        failure, self._caught_up = None, False
         try:
             for data, frames in self.frames(stop):
                 yield from stream.feed_frames(data, frames)
@@ -180,6 +182,7 @@ class CaptureReader:
         except (CaptureError, LimitError) as error:
             failure = error
         yield from stream.finish()
+        self._caught_up = True
         on_progress(stream.summary())
         yield None
         if failure:
@@ -188,6 +191,11 @@ class CaptureReader:
     def take_records(self) -> pl.DataFrame:
         """The flow records that were made since the last call, with `options.records`."""
         return self._stream.take_records()
+
+    @property
+    def records_due(self) -> bool:
+        """Whether the records that wait are worth a batch, or may have long to wait for more."""
+        return self._stream.records_waiting >= (1 if self._caught_up else BATCH_RECORDS)
 
     def summary(self) -> Summary:
         summary = self._stream.summary()
@@ -209,11 +217,12 @@ class CaptureReader:
                     yield take_merged(cursors)
 
     def _frames_of(self, file: File, stop: threading.Event | None) -> Iterator[Frames]:
-        parser, size = CaptureParser(self.options), 0
+        parser, size, piped = CaptureParser(self.options), 0, is_pipe(file)
         try:
             with naming(file):
                 for chunk in read_chunks(file, READ_BYTES, stop):
                     size += len(chunk)
+                    self._caught_up = piped and len(chunk) < READ_BYTES
                     yield from parser.feed(chunk)
                 if stop and stop.is_set():
                     return

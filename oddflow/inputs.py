@@ -60,7 +60,8 @@ class InputReader:
         for heads in self._steps(stop, report):
             if heads is not None:
                 yield heads, no_records
-            elif len(records := self._captures.take_records()):
+            if self._captures.records_due:
+                records = self._captures.take_records()
                 # Flows from logs take their places among those from packets.
                 while logged is not None and len(records):
                     until = min(logged["time_ns"][-1], records["time_ns"][-1])

@@ -23,7 +23,7 @@ SCHEMA = pl.Schema(
         "src_port": pl.UInt16(),  # ICMP: the type
         "dest_ip": pl.String(),
         "dest_port": pl.UInt16(),  # ICMP: the code
-        "answered": pl.Boolean(),  # the server has sent a packet other than a reset
+        "answered": pl.Boolean(),  # the server has sent more than a reset, or accepted the SYN
         "midstream": pl.Boolean(),  # its opening was not seen, so its ends may be swapped
         # For the whole flow so far. Bytes count from the IP header.
         "pkts_toserver": pl.Int64(),

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oddflow.models.folder import Arrays
-from oddflow.traffic.heads import Heads, is_flow
+from oddflow.traffic.heads import Heads
 from oddflow.training import holdout
 
 MAX_WINDOWS = 10_000
@@ -61,7 +61,7 @@ class Sample:
         flows = _Reservoir(limit, np.random.default_rng(seed))
         windows = _Reservoir(min(limit, MAX_WINDOWS), np.random.default_rng([seed, 1]))
         for heads in batches:
-            flows.add(heads, np.flatnonzero(is_flow(heads.flows)))
+            flows.add(heads, np.flatnonzero(heads.flows["window"] == 0))
             windows.add(heads, np.flatnonzero(heads.flows["window"]))
         drawn = Heads.concat([flows.kept(), windows.kept()])
         in_time = drawn.take(np.argsort(drawn.flows["start_ns"], kind="stable"))
@@ -70,7 +70,7 @@ class Sample:
     @cached_property
     def flows(self) -> Heads:
         """The head of each flow, and no window."""
-        return self.heads.where(is_flow(self.heads.flows))
+        return self.heads.where(self.heads.flows["window"] == 0)
 
     @cached_property
     def windows(self) -> Heads:

@@ -22,6 +22,9 @@ from oddflow.traffic.protocols import (
 
 BOTH_SIDES = 3
 SECOND_PAIR = 2  # where the second two bits of `sides` and of `fins` start
+# Programs that hold a connection open speak at least every half hour. Only TCP's own keep-alive is
+# slower, so data after a longer silence is a new flow, and gets a head of its own.
+MAX_SILENCE_NS = 40 * 60 * 10**9
 MAX_SYN_DATA = 0xFFFF  # a SYN-ACK may also acknowledge data that came with the SYN
 
 
@@ -78,6 +81,14 @@ def is_answered(flow: Record) -> bool:
 
 
 @inline
+def was_accepted(flow: Record) -> bool:
+    """A client that sends data after its SYN was answered, even if only its packets are seen."""
+    return is_answered(flow) or bool(
+        flow.handshake and flow.confirmed and flow.payloads[flow.client]
+    )
+
+
+@inline
 def is_over(flow: Record) -> bool:
     """Closed, reset, refused, or a lookup with all its answers. Only late packets should follow."""
     if flow.lookup:
@@ -110,6 +121,8 @@ def starts_anew(flow: Record, packet: Record, idle_ns: int) -> bool:
     apart_ns = 0 if flow.last_ns == NO_TIME else abs(packet.time_ns - flow.last_ns)
     if apart_ns > idle_ns and not is_established(flow):
         return True
+    if apart_ns > max(idle_ns, MAX_SILENCE_NS) and packet.length > packet.payload_at:
+        return not is_keep_alive(flow, packet)
     if packet.flags & (SYN | RST) != SYN:
         return False
     ending = flow.reset or flow.fins or apart_ns > idle_ns

@@ -14,7 +14,6 @@ from oddflow.compiling import cached
 from oddflow.traffic.jit import copy
 
 HEAD_PACKETS = 8
-FINAL, PROVISIONAL, REVISED = range(3)
 
 FLOW = np.dtype(
     [
@@ -28,7 +27,6 @@ FLOW = np.dtype(
         ("ip_version", "u1"),
         ("proto", "u1"),
         ("packets", "u1"),  # in this head, 1 to HEAD_PACKETS
-        ("stage", "u1"),
         ("vlan", "<u2", 2),  # the first packet's two outermost tags; 0 where it has none
         ("answered", "u1"),  # the server has sent a packet other than a reset (SCTP: an abort)
         ("midstream", "u1"),  # its opening was not seen, so its ends may be swapped
@@ -64,24 +62,6 @@ def joined(parts: Sequence[NDArray[np.void]]) -> NDArray[np.void]:
     """One or more arrays of records of one type, as one."""
     raw = np.concatenate([part.view(f"V{part.itemsize}") for part in parts])
     return raw.view(parts[0].dtype)
-
-
-def first_seen(flows: NDArray[np.void]) -> NDArray[np.bool_]:
-    """True for exactly one of the heads of each flow: the first to be emitted."""
-    first: NDArray[np.bool_] = (flows["window"] == 0) & (flows["stage"] != REVISED)
-    return first
-
-
-def is_flow(flows: NDArray[np.void]) -> NDArray[np.bool_]:
-    """True for the one head that stands for each flow: the final one of its first packets."""
-    chosen: NDArray[np.bool_] = (flows["window"] == 0) & (flows["stage"] != PROVISIONAL)
-    return chosen
-
-
-def is_window(flows: NDArray[np.void]) -> NDArray[np.bool_]:
-    """True for the final head of each later window."""
-    chosen: NDArray[np.bool_] = (flows["window"] != 0) & (flows["stage"] != PROVISIONAL)
-    return chosen
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from oddflow.errors import OddflowError
 
 MIB = 1 << 20
 HEAD_SECONDS = 2.0  # a head has the packets of so long at most
-PROVISIONAL_SECONDS = HEAD_SECONDS
 
 
 @dataclass(frozen=True)
@@ -14,7 +13,6 @@ class TrafficOptions:
     snap_bytes: int = 256  # kept of each head packet, from the IP header on
     tzsp_ports: tuple[int, ...] = (37008,)
     idle_seconds: float = 120.0
-    provisional_seconds: float | None = None
     windows: bool = True  # later looks at long flows
     records: bool = False  # flow records, which wait until they are taken
     deduplicate: bool = True  # leave out the second copies that a mirror makes

@@ -93,7 +93,7 @@ _NUMBERS = (
     *("packets", "used", "opened", "emitted", "early", "evicted", "windows", "lost_windows"),
     *("connections", "one_way"),  # seen from their handshake to their first data; and by one side
     *("open", "slots_made", "free_slot", "crowded", "cells_used", "cells_made", "free_cell"),
-    *("out_flows", "out_bytes", "out_records", "out_events", "id_base", "sweep_at", "flushing"),
+    *("out_flows", "out_bytes", "out_records", "out_events", "id_base", "sweep_at", "ending"),
     "stamp",  # the time of what is emitted now: a timer's, or else the clock's
     "admitted",  # the next packet is counted, but not yet in its flow
     *("pieces_made", "pieces_waiting", "releasing", "released_by"),

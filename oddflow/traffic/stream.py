@@ -47,7 +47,6 @@ class Summary:
     windows: int = 0  # later looks at long flows
     lost_windows: int = 0  # begun, and given up because the pool was full
     opened_flows: int = 0
-    provisional_heads: int = 0
 
 
 class FlowStream:
@@ -133,12 +132,7 @@ class FlowStream:
         """Ends the input, and with it every flow."""
         self.end_file()
         yield from self._release()
-        yield from self._table.flush(end=True)
-
-    def flush(self) -> Iterator[Heads]:
-        """Emits the heads that wait. Their flows stay open, for input that will go on."""
-        yield from self._release()
-        yield from self._table.flush(end=False)
+        yield from self._table.finish()
 
     def summary(self) -> Summary:
         state = self._table.state

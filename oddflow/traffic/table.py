@@ -43,6 +43,8 @@ ESTABLISHED_SECONDS = 7440  # outlasts TCP's default keep-alive, as RFC 5382 ask
 BATCH_RECORDS = BATCH_EVENTS = 4096
 FIRST_SIZE = 256
 GROWTH = 4
+# Room past a limit: for the flow or packet that passes it, and for the one after that.
+SPARE = 2
 BATCH_BYTES = 8 << 20
 CACHE_LINE = 64
 
@@ -59,7 +61,7 @@ def _grown(array: Records, most: int) -> Records:
 
 def _buckets(slots: int) -> Records:
     """A power of two, and at most about half full."""
-    return np.zeros(2 << (slots - QUEUES - 2).bit_length(), np.int64)
+    return np.zeros(2 << (slots - QUEUES - SPARE - 1).bit_length(), np.int64)
 
 
 class FlowTable:
@@ -109,8 +111,7 @@ class FlowTable:
             if stop == tracking.SLOTS_FULL:
                 self._grow_slots()
             elif stop == tracking.CELLS_FULL:
-                most = self.state["max_cells"] + self._options.snap_bytes // CELL_BYTES + 2
-                self._memory = self._memory._replace(cells=_grown(self._memory.cells, most))
+                self._grow_cells()
             elif stop == tracking.RECORDS_FULL:
                 self._set_records_aside()
                 yield next(self.take(), Heads.empty())
@@ -156,10 +157,10 @@ class FlowTable:
         if self.state["pieces_waiting"]:
             self._give_up(abs(time_ns - self._pieces.ring["packet"]["time_ns"]) > TIMEOUT_NS)
 
-    def flush(self, end: bool) -> Iterator[Heads]:
-        """Emits the heads that wait, and gives up on fragments. `end` ends every flow too."""
+    def finish(self) -> Iterator[Heads]:
+        """Emits the heads that wait, ends every flow, and gives up on fragments."""
         if self.state["open"]:
-            self.state["flushing"] = tracking.FLUSH_FLOWS if end else tracking.FLUSH_HEADS
+            self.state["ending"] = True
             yield from self.add(self._held, np.empty(0, DECODED))
         if self.state["pieces_waiting"]:
             self._give_up(np.ones(RING, bool))
@@ -184,8 +185,13 @@ class FlowTable:
             np.empty(min(flows * head_bytes, BATCH_BYTES), np.uint8),
         )
 
+    def _grow_cells(self) -> None:
+        packet_cells = self._options.snap_bytes // CELL_BYTES + 2
+        most = self.state["max_cells"] + SPARE * packet_cells
+        self._memory = self._memory._replace(cells=_grown(self._memory.cells, most))
+
     def _grow_slots(self) -> None:
-        slots = _grown(self._memory.slots, QUEUES + self._options.max_flows + 1)
+        slots = _grown(self._memory.slots, QUEUES + self._options.max_flows + SPARE)
         buckets = _buckets(len(slots))
         rehash(self._memory.buckets, buckets)
         self._memory = self._memory._replace(slots=slots, buckets=buckets)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from oddflow.traffic.clock import NO_TIME
-from oddflow.traffic.conversation import is_answered, is_keep_alive, protocol
+from oddflow.traffic.conversation import is_keep_alive, protocol, was_accepted
 from oddflow.traffic.jit import Record, inline
 from oddflow.traffic.protocols import SYN, TCP
 
@@ -65,7 +65,7 @@ def write(row: Record, flow: Record, time_ns: int, state: int) -> None:
     """All of a TOTALS row but the flow's ends."""
     client, server, bursts = flow.client, 1 - flow.client, flow.bursts
     row.time_ns, row.state, row.part = time_ns, state, flow.part
-    row.start_ns, row.end_ns, row.answered = flow.start_ns, flow.end_ns, is_answered(flow)
+    row.start_ns, row.end_ns, row.answered = flow.start_ns, flow.end_ns, was_accepted(flow)
     row.pkts_toserver, row.pkts_toclient = flow.sent[client], flow.sent[server]
     row.bytes_toserver, row.bytes_toclient = flow.sent_bytes[client], flow.sent_bytes[server]
     row.vlan[0], row.vlan[1], row.tunnel_id = flow.vlans, flow.vlans >> 16, flow.tunnel_id

@@ -34,7 +34,6 @@ from oddflow.traffic.state import (
 )
 
 DONE, HEADS_FULL, RECORDS_FULL, EVENTS_FULL, SLOTS_FULL, CELLS_FULL = range(6)
-FLUSH_HEADS, FLUSH_FLOWS = 1, 2
 # What is due for a flow. To end it, the task is END plus the state of its last record.
 END_HEAD, REPORT, LET_SLEEP, DROP_WINDOW, END = range(5)
 
@@ -206,12 +205,12 @@ def _next_due(memory: Memory) -> tuple[int, int]:
             return slot, task
     state.stamp = state.now
     first = slots[timers.HEAD].later  # the oldest flow whose head may still wait, or 0
-    if state.flushing:
+    if state.ending:
         if first:
             return first, END_HEAD
-        if state.flushing == FLUSH_FLOWS and state.open:
+        if state.open:
             return _oldest(slots, (1 << QUEUES) - 1), END + totals.END_OF_INPUT
-        state.flushing = 0
+        state.ending = 0
     if state.open > state.max_flows:
         return _to_evict(state, slots), END + totals.EVICTED
     if state.cells_used > state.max_cells:
@@ -227,7 +226,8 @@ def _next_due(memory: Memory) -> tuple[int, int]:
 def _due_before(state: Record, flow: Record, packet: Record) -> int:
     """The task that must be done for a flow before it meets this packet of its tuple, or -1."""
     if conversation.starts_anew(flow, packet, state.timeout_ns[CONFIRMED]):
-        return END + totals.CLOSED
+        silent = packet.time_ns - flow.last_ns > state.timeout_ns[CONFIRMED]
+        return END + (totals.TIMEOUT if silent else totals.CLOSED)
     # The head's timer goes by the clock, which stands still while packet time makes up a step back.
     waits = flow.first_cell and not flow.window
     return END_HEAD if waits and packet.time_ns - flow.start_ns >= timers.HEAD_NS else -1

@@ -35,8 +35,10 @@ def packets_by_flow(result):
         pytest.param([(500, udp()), (501, udp()), (0, udp())], [1, 2], id="far back in time"),
         pytest.param([(5, udp()), (4, udp()), (6, udp())], [3], id="slightly back in time"),
         pytest.param([*connection(), (9, tcp("R"))], [6, 1], id="too late"),
-        pytest.param([*connection()[:3], (7000, tcp("PA", b"hi"))], [4], id="silent"),
-        pytest.param([*connection()[:3], (8000, tcp("PA", b"hi"))], [3, 1], id="silent too long"),
+        pytest.param([*connection()[:3], (2000, tcp("PA", b"hi"))], [4], id="silent"),
+        pytest.param([*connection()[:3], (3000, tcp("PA", b"hi"))], [3, 1], id="silent too long"),
+        pytest.param([*connection()[:3], (7200, tcp("A", b"k", seq=100))], [4], id="keep-alive"),
+        pytest.param([*connection()[:3], (8000, tcp("A"))], [3, 1], id="keep-alive too late"),
         pytest.param([*connection()[:3], (200, tcp("S", seq=100))], [3, 1], id="silent, reused"),
     ],
 )
@@ -207,6 +209,12 @@ def test_a_full_pool_emits_the_oldest_heads_early_and_once():
     result = read(pcap(packets), pool_bytes=10 * 128)
     assert [record["src_port"] for record in result.records] == list(range(1, 21))
     assert (result.summary.early_heads, result.sizes) == (10, [1] * 20)
+
+
+@pytest.mark.parametrize("cells", range(300, 304))
+def test_a_pool_that_has_grown_to_its_limit_goes_on(cells):
+    packets = [udp(bytes(500), sport=port) for port in range(1, 201)]
+    assert read(pcap(packets), pool_bytes=cells * 128, snap_bytes=512).sizes == [1] * 200
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_flows": 700, "pool_bytes": 20_000}])

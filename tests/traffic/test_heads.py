@@ -51,13 +51,6 @@ def test_a_head_that_is_done_in_time_comes_once():
     assert tap.wait(100) == tap.wait(200) == []
 
 
-def test_a_flow_that_outlives_a_flush_has_no_second_head():
-    tap = Tap()
-    tap.send((0, udp()))
-    assert sum(map(len, tap.stream.flush())) == 1
-    assert tap.send((1, udp())) == tap.wait(10) == []
-
-
 def test_packets_may_be_a_little_older_than_the_time_given():
     tap = Tap()
     tap.send((0, udp()))
@@ -155,7 +148,7 @@ def test_window_numbers_start_again_when_they_run_out():
 
 
 def test_data_after_a_reset_is_still_looked_at():
-    assert window_starts([*connection()[:3], tcp("R"), *[tcp("PA", b"x")] * 16]) == [12]
+    assert window_starts([*connection()[:3], tcp("R"), *[tcp("PA", b"xy")] * 16]) == [12]
 
 
 def test_windows_give_way_before_heads():

@@ -129,6 +129,9 @@ def test_a_capture_of_one_direction_or_of_cut_packets_gets_a_note():
     assert "cut to 128 bytes" in read(pcap(packets, snap=128)).summary.notes[0]
     for port_at in 20, 22:
         half = [packet for packet in packets if packet[port_at : port_at + 2] == (80).to_bytes(2)]
-        assert "in one direction only" in read(pcap(half)).summary.notes[0]
+        result = read(pcap(half))
+        assert "in one direction only" in result.summary.notes[0]
+        assert result.last["answered"].all()
     scan = [tcp("S", b"data", dport=port) for port in range(1, 99)]
-    assert read(pcap(scan * 2)).summary.notes == ()
+    result = read(pcap(scan * 2))
+    assert not result.summary.notes and not result.last["answered"].any()
