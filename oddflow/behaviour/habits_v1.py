@@ -56,9 +56,7 @@ def migrate(arrays: Mapping[str, Any]) -> Observed:
         return chosen.with_columns(**values).select(*CONTACTS, c(*totals).cast(pl.Int64))
 
     beats = (seconds / c("period").clip(0.1)).ceil()
-    polls: dict[str, pl.Expr | int] = dict.fromkeys(
-        [*SUMS, "flows", "sent", "received", "longest_in_use"], 0
-    )
+    polls: dict[str, pl.Expr | int] = dict.fromkeys([*SUMS, "flows", "sent", "received"], 0)
     for name in (timing.name for timing in (FLOWS, CALLS, BURSTS)):
         log_gaps = beats * c("period").clip(0.1).log() * PARTS
         polls |= {f"{name}_odds": PARTS, f"{name}_beats": beats, f"{name}_log_gaps": log_gaps}

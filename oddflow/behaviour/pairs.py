@@ -30,6 +30,7 @@ PAIRS = Window(
         # Only a flow that was seen from its start tells who serves whom.
         "openings": ~c("midstream"),
         "conversations": c("conversed") & c("answered"),
+        "exchanges": c("new_bursts"),
         **SUMS,
     },
     {"longest": _SECONDS, "longest_in_use": _SECONDS.clip(0, _PACKETS * SECONDS_A_PACKET)},

@@ -127,6 +127,9 @@ class Profiles:
 
         return self._cached("owner", make)
 
+    def name_of(self, column: str) -> pl.Expr:
+        return _replaced(c(column), self.leases.unique("device").select("device", "name"))
+
     def is_outage(self) -> pl.Expr:
         """A service that the baseline knows does not answer."""
         is_known = self.knows("target", "service", where="served")

@@ -56,7 +56,9 @@ def calibrate(observed: Observed, home: HomeNet) -> Calibration:
     }
     noise = {name: min(value, MAX_NOISE) for name, value in excess.items() if value > 0}
     ranks = [story.rank for story in stories(found, profiles, noise)]
-    return Calibration(noise, round(min(max(_level(ranks, 4 * allowed), ALERTING_SCORE), SEVERE), 3))
+    return Calibration(
+        noise, round(min(max(_level(ranks, 4 * allowed), ALERTING_SCORE), SEVERE), 3)
+    )
 
 
 def _level(scores: list[float], allowed: int) -> float:

@@ -167,7 +167,7 @@ def _summary(told: list[Lead], alike: list[Lead], name_of: Callable[[str], str |
 def _sentence(lead: Lead) -> str:
     first, *rest = lead.ranked()
     context = {each.kind: each for each in reversed(rest) if detector_of(each).role is Role.CONTEXT}
-    context.pop(first.kind, None)
+    context.pop("new_service" if first.kind == "first_use" else first.kind, None)  # said already
     text, new_peer = first.text, context.pop("new_peer", None)
     if new_peer and first.direction != "inbound":
         text += f", which {str(new_peer.usual).partition(' that ')[0]}"

@@ -27,6 +27,7 @@ DETECTORS = (
     beacons.INNER_BEACON,
     beacons.PERSISTENT,
     volume.LONG_CONNECTION,
+    beacons.CHATTY,
     flow_models.ODD_FLOWS,
     flow_models.ODD_PROBES,
     flow_models.UPDATED_CLIENT,

@@ -63,11 +63,9 @@ FLOW_BEACON = _by_timer("beacon", FLOWS)
 CALL_BEACON = _by_timer("beacon_in_groups", CALLS)
 INNER_BEACON = _by_timer("beacon_in_connection", BURSTS, " inside one connection")
 
-_CALLS = Measure(
-    c("flows"),
-    floor=10,
-    scopes=[*_SAME_SERVICE, ["host", "direction", "service"], ["direction", "service"]],
-)
+_ALIKE = [*_SAME_SERVICE, ["host", "direction", "service"], ["direction", "service"]]
+_CALLS = Measure(c("flows"), floor=10, scopes=_ALIKE)
+_EXCHANGES = Measure(c("exchanges"), floor=10, scopes=_ALIKE, fallbacks=[["host", "direction"]])
 
 
 def _describe_calls(row: Row) -> tuple[str, str | None]:
@@ -87,6 +85,27 @@ PERSISTENT = Detector(
     measure=_CALLS,
     score=lambda profiles: pl.when(_IS_A_SIGN & ~c("lookup")).then(excess(_CALLS, 100)(profiles)),
     describe=_describe_calls,
+    next_step=_NEXT_STEP,
+    technique=_C2,
+)
+
+
+def _describe_exchanges(row: Row) -> tuple[str, str | None]:
+    text = (
+        f"kept chatting: it spoke {row['exchanges']:,} times in {wording.span(row)} on an open "
+        f"connection over {wording.service(row)} {_with(row)}"
+    )
+    return text, wording.usually(row, f"{row['usual']:,.0f} times with one peer")
+
+
+CHATTY = Detector(
+    kind="chatty_connection",
+    name="beacon",
+    role=Role.CHANGE,
+    window=PAIRS,
+    measure=_EXCHANGES,
+    score=lambda profiles: pl.when(_IS_A_SIGN).then(excess(_EXCHANGES, 300)(profiles)),
+    describe=_describe_exchanges,
     next_step=_NEXT_STEP,
     technique=_C2,
 )

@@ -27,11 +27,12 @@ def _of_the_server(profiles: Profiles) -> Columns:
         "users": profiles.count("client", by=("server", "service"), where="served"),
         "only_a_client": profiles.knows(client="server")
         & ~profiles.knows("server", where="served"),
+        "owner_name": profiles.name_of("owner"),
     }
 
 
 def _first_use(profiles: Profiles) -> pl.Expr:
-    users, only_a_client = _of_the_server(profiles).values()
+    users, only_a_client, _ = _of_the_server(profiles).values()
     share = users / max(profiles.hosts - 1, 1)
     strength = (
         pl.when(users > 0)  # the fewer hosts use it, the more it is theirs alone
@@ -67,7 +68,7 @@ def _describe_first_use(row: Row) -> tuple[str, str | None]:
     verb = "used" if row["conversations"] else "tried"
     text = f"{verb} {wording.service(row)} for the first time on {wording.peer(row)}"
     if row["owner"]:
-        return text, f"only {row['owner']} used that service there"
+        return text, f"only {row['owner_name'] or row['owner']} used that service there"
     if row["users"]:
         return text, f"only {wording.counted(row['users'], 'other host')} used that service there"
     if row["only_a_client"]:
