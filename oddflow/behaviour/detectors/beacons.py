@@ -16,6 +16,7 @@ from oddflow.behaviour.profiles import Profiles
 from oddflow.traffic.protocols import WITH_PORTS
 
 c = pl.col
+MESSAGE_BYTES, LASTING_SECONDS = 5000, 600
 _C2 = "T1071", "Application Layer Protocol"
 _NEXT_STEP = "Find the program that makes these connections, and who owns the other end."
 _SAME_SERVICE = [["peer", "service"], ["network", "domain", "service"]]
@@ -23,7 +24,7 @@ _SAME_SERVICE = [["peer", "service"], ["network", "domain", "service"]]
 _IS_A_SIGN = c("app_proto").ne_missing("ntp") & c("proto").is_in(WITH_PORTS)
 
 
-def _by_timer(kind: str, timing: Timing, where: str = "") -> Detector:
+def _by_timer(kind: str, timing: Timing, where: str = "", weight: pl.Expr | int = 1) -> Detector:
     # Where there are no names, a host's poll that has moved is known by its period. Two sets of
     # bins overlap, so that no period lies on an edge of both.
     bins = [(2 * timing.period.log(2) + shift).floor() for shift in (0, 0.5)]
@@ -37,7 +38,7 @@ def _by_timer(kind: str, timing: Timing, where: str = "") -> Detector:
         # A baseline of a few periods cannot have shown that a known service is polled.
         too_short = profiles.knows("peer", "service") & (profiles.seconds < 8 * timing.period)
         strength = pl.min_horizontal(timing.odds, 4 * decades, 2.2 + 1.5 * decades)
-        return pl.when(_IS_A_SIGN & ~too_short).then(strength)
+        return pl.when(_IS_A_SIGN & ~too_short).then(strength * weight)
 
     describe = _describer(timing, where)
     return Detector(kind, "beacon", Role.CHANGE, PAIRS, score, describe, _NEXT_STEP, beats, _C2)
@@ -61,7 +62,12 @@ def _with(row: Row) -> str:
 
 FLOW_BEACON = _by_timer("beacon", FLOWS)
 CALL_BEACON = _by_timer("beacon_in_groups", CALLS)
-INNER_BEACON = _by_timer("beacon_in_connection", BURSTS, " inside one connection")
+# Inside a connection, streams and apps in use have a rhythm too. They carry more, or end sooner.
+_IS_SMALL = (MESSAGE_BYTES * c("exchanges") / (c("sent") + c("received"))).clip(0, 1)
+_HAS_LASTED = (BURSTS.beats * BURSTS.period / LASTING_SECONDS).clip(0, 1)
+INNER_BEACON = _by_timer(
+    "beacon_in_connection", BURSTS, " inside one connection", _IS_SMALL * _HAS_LASTED
+)
 
 _ALIKE = [*_SAME_SERVICE, ["host", "direction", "service"], ["direction", "service"]]
 _CALLS = Measure(c("flows"), floor=10, scopes=_ALIKE)
@@ -104,7 +110,7 @@ CHATTY = Detector(
     role=Role.CHANGE,
     window=PAIRS,
     measure=_EXCHANGES,
-    score=lambda profiles: pl.when(_IS_A_SIGN).then(excess(_EXCHANGES, 300)(profiles)),
+    score=lambda profiles: pl.when(_IS_A_SIGN).then(excess(_EXCHANGES, 300)(profiles) * _IS_SMALL),
     describe=_describe_exchanges,
     next_step=_NEXT_STEP,
     technique=_C2,

@@ -92,7 +92,10 @@ FIRST_USE = Detector(
 def _new_peer(profiles: Profiles) -> pl.Expr:
     """A new domain on a known CDN is new. With no name, a neighbour of a known server is not."""
     is_nameless = c("domain").is_null() | c("lookup")
-    is_known = profiles.knows("peer") | (is_nameless & profiles.knows("network", "service"))
+    # A connection that was open before the capture began has lost its name.
+    may_be_usual = (c("openings") == 0) & profiles.knows("host", "direction", "service")
+    is_near = profiles.knows("network", "service")
+    is_known = profiles.knows("peer") | (is_nameless & (is_near | may_be_usual))
     peers = profiles.strangers()
     peers = pl.when(profiles.knows("host")).then(peers).otherwise(profiles.usual_peers)
     return pl.when(~INTERNAL & _TRIED & ~is_known & _is_oriented(profiles)).then(
