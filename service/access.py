@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hmac
 import ipaddress
+import os
 import re
 import secrets
 import threading
@@ -94,19 +95,13 @@ class Tokens:
         with self._lock:
             if self._stored or self._file is None:
                 return self._stored
-            try:
-                token = clean_token(self._file.read_text("utf-8-sig", "replace"))
-                make = True  # an emptied file opens nothing either
-            except FileNotFoundError:
-                token = None
-            except SettingsError as error:
-                raise SettingsError(f"{self._file}: {error}") from None
-            if make and not token:
-                token = secrets.token_hex(TOKEN_BYTES)
-                with unless_full():
-                    replace_file(self._file, token.encode(), PRIVATE)
+            if not make and not self._file.exists():
+                return None
+            token = _read_token(self._file) or secrets.token_hex(TOKEN_BYTES)
+            with unless_full():  # even if it was there, as an editor leaves it open to others
+                replace_file(self._file, token.encode(), PRIVATE)
             self._stored = token
-            if token and not self.given:
+            if not self.given:
                 self._announce(token, self._file)
             return token
 
@@ -170,6 +165,18 @@ def describe_guard(openapi: dict[str, Any], tokens: Tokens) -> dict[str, Any]:
                 operation["security"] = [{}, {"token": []}] if tokens.current() else []
                 replies["403"] = {"description": _NOT_LOCAL, "content": problem}
     return openapi
+
+
+def _read_token(file: Path) -> str | None:
+    """In a folder that others can write to, a file of theirs is no secret."""
+    try:
+        if os.name == "posix" and file.lstat().st_uid not in (0, os.geteuid()):
+            return None
+        return clean_token(file.read_text("utf-8-sig", "replace"))
+    except FileNotFoundError:
+        return None
+    except SettingsError as error:
+        raise SettingsError(f"{file}: {error}") from None
 
 
 def _shows(headers: Headers, token: str) -> bool:

@@ -84,6 +84,7 @@ def test_the_stack_scores_and_every_panel_has_data(
         for name in ("tap", "worker", "gateway"):
             stack.stop(name)
             assert set() < kernels_in(stack.log(name)) <= compiled
+        check_state(open_folder / "state")
 
 
 def compile_kernels():
@@ -115,7 +116,16 @@ def check_rules():
     assert sorted(loaded) == sorted(rule["alert"] for rule in alert_rules())
     for rule in alert_rules():
         for selector in re.findall(r"\b(?:oddflow_\w+|up\b)(?:\{.*?\})?", rule["expr"]):
-            assert ask(selector), selector
+            # A counter by reason has no series until it counts.
+            assert ask(selector) or selector in api("metadata"), selector
+
+
+def check_state(state):
+    """docs/security.md names all that is there, and only eve.json is for anyone but its owner."""
+    manual = (ROOT / "docs" / "security.md").read_text()
+    assert [path.name for path in state.iterdir() if f"`{path.name}" not in manual] == []
+    modes = {path.name: path.stat().st_mode & 0o077 for path in state.rglob("*")}
+    assert {name: mode for name, mode in modes.items() if mode} == {"eve.json": 0o040}
 
 
 def check_manual():

@@ -1,4 +1,5 @@
 import errno
+import os
 import re
 import socket
 import subprocess
@@ -93,6 +94,15 @@ def test_a_folders_token_can_be_replaced_in_an_editor(tmp_path, saved):
     (tmp_path / "token").write_text(saved)
     (tokens := Tokens(None)).keep_in(tmp_path, lambda *_: None)
     assert tokens.current() == "typed"
+    assert (tmp_path / "token").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="this needs root")
+def test_a_token_that_another_user_left_is_not_used(tmp_path):
+    (tmp_path / "token").write_text("planted")
+    os.chown(tmp_path / "token", 65534, 65534)
+    (tokens := Tokens(None)).keep_in(tmp_path, lambda *_: None)
+    assert "planted" != tokens.current() == (tmp_path / "token").read_text()
 
 
 def test_a_folder_that_has_had_a_tap_is_never_open_again(tmp_path):
