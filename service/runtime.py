@@ -146,6 +146,3 @@ def retry(
     )(step)
     errors.clear()
     return result
-
-
-Trouble = ErrorLog

@@ -88,6 +88,11 @@ class FlowStream:
             yield from self._table.advance(time_ns)
         yield from self._table.take()
 
+    def settle(self) -> Iterator[Heads]:
+        """Takes the packets that wait after a jump in time, for input that pauses here."""
+        yield from self._release()
+        yield from self._table.take()
+
     @property
     def last_ns(self) -> int | None:
         """The time of the last packet."""

@@ -90,6 +90,8 @@ class Capture:
             if chunk.final:
                 yield from flows.finish()
                 self._flows = None  # frees the table, while a stream keeps its last reply
+            else:
+                yield from flows.settle()
         finally:
             self._summary = flows.summary()
             self._meter.update(self._summary)

@@ -20,6 +20,7 @@ from tests.learning.sidecar import PATIENCE, real_worker, sidecar
 from tests.learning.tap import damage
 from tests.service.doubles import gateway_on, heads_from, sample
 from tests.service.processes import wait_until
+from tests.service.redis_server import replies
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -115,7 +116,7 @@ def test_a_worker_that_starts_before_redis_never_scores_with_the_starter(
             Message("id", "inbox", encode(HeadBatch(heads_from([1]), Origin.UPLOAD, 0))),
         )
         with gateway_on(bus, state):
-            (reply,) = wait_until(lambda: bus.replies("inbox"), PATIENCE)
+            (reply,) = wait_until(lambda: replies(bus, "inbox"), PATIENCE)
     assert decode(reply, Reply).model == learned != first
     assert sample(metrics, "model_swaps_total") == 0
 

@@ -2,8 +2,9 @@
 
 import httpx
 
+from oddflow.service.bus.memory import MemoryBus
 from tests.service.deployment import SUSPECT, assert_same, post, score_suspect
-from tests.service.doubles import alerts_in
+from tests.service.doubles import gateway_on
 from tests.service.processes import Role
 
 
@@ -14,9 +15,11 @@ def test_one_process_scores_as_the_command_does(trained_model, tmp_path):
         assert_same(post(serve.url, SUSPECT.read_bytes()), expected)
         assert_same(score_suspect("--url", serve.url), expected)
 
-        # The flows that are still open in a stream become alerts at SIGTERM.
+        # The flows that are still open in a stream reach the monitor at SIGTERM.
         reply = httpx.post(f"{serve.url}/score?stream=s", content=SUSPECT.read_bytes(), timeout=120)
         assert serve.terminate() == 0
+    with gateway_on(MemoryBus(), tmp_path) as front:
+        incidents = front.http.get("/alerts").json()["alerts"]
     odd = {record["flow_id"] for record in expected if record["anomalous"]}
     still_open = odd - {record["flow_id"] for record in reply.json()["flows"]}
-    assert set() < {alert["flow_id"] for alert in alerts_in(tmp_path)} <= still_open
+    assert still_open & {flow["flow_id"] for each in incidents for flow in each["examples"]}

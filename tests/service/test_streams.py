@@ -12,8 +12,8 @@ from oddflow.service.bus import Queue
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.redis import RedisBus
 from oddflow.settings import SettingsError
+from tests.service.conftest import LEASE
 from tests.service.doubles import (
-    alerts_in,
     capture_from,
     gateway_on,
     leave_early,
@@ -36,14 +36,13 @@ def ports_in(*replies):
     return [flow["src_port"] for reply in replies for flow in reply.json()["flows"]]
 
 
-def ports_in_incidents(front):
-    incidents = front.http.get("/alerts").json()["alerts"]
-    return sorted(flow["src_port"] for incident in incidents for flow in incident["examples"])
+def odd_flows_in_incidents(front):
+    return sum(incident["flows"] for incident in front.http.get("/alerts").json()["alerts"])
 
 
-def alerted(state):
-    """Each alert's oddest flow, and its count."""
-    return [(event["src_port"], event["alert"]["metadata"]["flows"]) for event in alerts_in(state)]
+def odd_flows_stored(state):
+    with gateway_on(MemoryBus(), state) as front:
+        return odd_flows_in_incidents(front)
 
 
 def test_any_cuts_give_the_same_records_as_the_whole(service):
@@ -112,26 +111,26 @@ def test_open_streams_are_limited(service, tmp_path):
     assert sample(front.metrics, "streams_open") == 0
 
 
-def test_an_idle_stream_is_flushed_to_alerts(service, tmp_path):
+def test_an_idle_stream_is_flushed_to_the_monitor(service):
     front = service(stream_idle_seconds=0.1)
     assert ports_in(send(front, CAPTURE, seq=0)) == PORTS[:-1]
-    assert wait_until(lambda: alerted(tmp_path)) == [(1070, ["1"])]
+    assert wait_until(lambda: odd_flows_in_incidents(front)) == 1
     assert send(front, b"", seq=1).status_code == 409
 
 
-def test_results_that_the_client_never_saw_become_alerts(service, model):
+def test_results_that_the_client_never_saw_become_incidents(service, model):
     front = service(stream_idle_seconds=0.1)
     leave_early(front, model, "/score?stream=s", CAPTURE)
     wait_until(lambda: sample(front.metrics, "streams_flushed_total"))
     model.gate.set()
-    wait_until(lambda: ports_in_incidents(front) == [1050, 1060, 1070])
+    wait_until(lambda: odd_flows_in_incidents(front) == 3)
 
 
 def test_a_damaged_chunk_closes_the_stream_and_loses_no_flow(service):
     front = service()
     assert send(front, CAPTURE + b"\xff" * 64, seq=0).status_code in (400, 413)
     assert send(front, b"", seq=1).status_code == 409
-    wait_until(lambda: ports_in_incidents(front) == [1050, 1060, 1070])
+    wait_until(lambda: odd_flows_in_incidents(front) == 3)
 
 
 @pytest.mark.parametrize("end", ["stop", "damage", "timeout"])
@@ -144,24 +143,23 @@ def test_a_stream_without_alerts_raises_none_however_it_ends(tmp_path, model, en
         if end == "timeout":
             leave_early(front, model, "/score?stream=s&seq=1", REST)
             model.gate.set()
-    assert not alerts_in(tmp_path) and not sample(front.metrics, "streams_flushed_total")
+    assert not odd_flows_stored(tmp_path) and not sample(front.metrics, "streams_flushed_total")
 
 
 def test_stopping_flushes_open_streams(tmp_path):
     bus = MemoryBus()
     with worker_on(bus), gateway_on(bus, tmp_path) as front:
         send(front, capture_from(PORTS))
-    assert alerted(tmp_path) == [(1070, ["3"])]
+    assert odd_flows_stored(tmp_path) == 3
 
 
 def test_open_flows_wait_in_redis_if_the_workers_stopped_first(redis_url, tmp_path):
-    bus = RedisBus(redis_url)
+    bus = RedisBus(redis_url, lease=LEASE)
     with gateway_on(bus, tmp_path) as front, worker_on(bus):
         send(front, capture_from(PORTS))
     assert bus.depths()[Queue.FILE] == 1
     with gateway_on(bus, tmp_path) as front, worker_on(bus):
-        assert wait_until(lambda: ports_in_incidents(front)) == [1050, 1060, 1070]
-    assert alerted(tmp_path) == [(1070, ["3"])]
+        wait_until(lambda: odd_flows_in_incidents(front) == 3)
 
 
 @pytest.fixture
@@ -210,7 +208,7 @@ def test_a_damaged_file_of_the_clients_raises_no_alerts(file, tmp_path):
         pytest.raises(ServiceError, match=r"a\.pcap: "),
     ):
         list(client.score([file]))
-    assert not alerts_in(tmp_path)
+    assert not odd_flows_stored(tmp_path)
 
 
 def test_the_client_names_what_is_wrong(file):

@@ -90,9 +90,6 @@ class Collector:
         return self.flows
 
 
-Findings = Collector  # old
-
-
 @dataclass
 class Running:
     metrics: Metrics
