@@ -1,7 +1,7 @@
 """How fast logs are read, and in how much memory: python -m benchmarks.logs [ROWS...].
 
-Each made-up log is read by a process of its own, on one core. A third of its lines give names,
-and flows are logged out of order, as they end. Writing the logs takes longer than reading them.
+Each made-up log is read by a process of its own, on one core and then on all. A third of its
+lines give names, and flows are logged out of order, as they end. The logs take up to 5 GB.
 """
 
 import argparse
@@ -108,11 +108,18 @@ FORMATS: dict[str, Callable[[pl.DataFrame], Iterator[tuple[str, str]]]] = {
 
 
 def read(folder: str) -> None:
-    started, flows, named = time.process_time(), 0, 0
+    started, started_at, flows, named = time.process_time(), time.perf_counter(), 0, 0
     for _, records in InputReader([folder], TrafficOptions()):
         flows, named = flows + len(records), named + records["name"].count()
     peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-    print(flows, named, time.process_time() - started, peak_mib)
+    assert flows == 2 * named
+    print(flows + named, time.process_time() - started, time.perf_counter() - started_at, peak_mib)
+
+
+def measure(folder: str, threads: int) -> list[float]:
+    command = [sys.executable, "-m", "benchmarks.logs", "--read", folder]
+    said = subprocess.check_output(command, env=os.environ | {"POLARS_MAX_THREADS": str(threads)})
+    return list(map(float, said.split()))
 
 
 def main() -> None:
@@ -123,7 +130,9 @@ def main() -> None:
     options = parser.parse_args()
     if options.read:
         return read(options.read)
-    print("| Log | Rows | Rows a CPU second | Peak memory |\n|---|---|---|---|")
+    print(
+        "| Log | Rows | Rows/s, one core | Rows/s, all cores | Peak memory |\n" + "|---" * 5 + "|"
+    )
     for name in options.format or FORMATS:
         for rows in options.rows:
             firsts = range(0, rows * 2 // 3, BLOCK_FLOWS)
@@ -132,15 +141,10 @@ def main() -> None:
                     for file, text in FORMATS[name](connections(first)):
                         with Path(folder, f"{file}.log").open("a") as log:
                             log.write(text)
-                command = [sys.executable, "-m", "benchmarks.logs", "--read", folder]
-                said = subprocess.check_output(
-                    command, env=os.environ | {"POLARS_MAX_THREADS": "1"}
-                )
-            flows, named, seconds, peak_mib = map(float, said.split())
-            assert flows == 2 * named == len(firsts) * BLOCK_FLOWS, said
-            lines = flows + named
-            row = f"| {name} | {lines:,.0f} | {lines / seconds:,.0f} | {peak_mib:,.0f} MiB |"
-            print(row, flush=True)
+                lines, cpu_seconds, _, peak_mib = measure(folder, 1)
+                seconds = measure(folder, os.cpu_count() or 1)[2]
+            figures = lines, lines / cpu_seconds, lines / seconds, peak_mib
+            print("| {} | {:,.0f} | {:,.0f} | {:,.0f} | {:,.0f} MiB |".format(name, *figures))
     return None
 
 

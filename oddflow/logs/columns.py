@@ -4,12 +4,14 @@ import socket
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import polars as pl
 
 from oddflow.records import SCHEMA
 from oddflow.traffic.records import PROTOCOL_NAMES
 
 MAX_TIME_NS = 1 << 62
+MAX_DURATION_NS = 10**18
 MAX_NAME = 255
 # fmt: off
 RCODES = {
@@ -25,6 +27,8 @@ DETAILS.update(client=pl.String(), answers=pl.List(pl.String))
 
 _PROTOCOLS = {name.lower(): number for number, name in enumerate(PROTOCOL_NAMES)}
 _PROTOCOLS |= dict.fromkeys(["icmp6", "icmpv6"], _PROTOCOLS["ipv6-icmp"])
+_UNIT_LIMITS, _TO_MICROS = np.array([1e11, 1e14, 1e17]), np.array([1e6, 1e3, 1, 1e-3])
+_TIME_LAYOUTS = [f"%Y-%m-%d{gap}%H:%M:%S%.f{zone}" for zone in ("%#z", "") for gap in "T "]
 _OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _IPV4 = rf"^(?:{_OCTET}\.){{3}}{_OCTET}$"
 
@@ -48,42 +52,47 @@ class Kind(NamedTuple):
 
 def _times(texts: pl.Series) -> pl.Series:
     """From seconds, milliseconds or finer units since 1970, or ISO 8601, which may lack a zone."""
-    number = pl.first().cast(pl.Float64, strict=False)
-    to_micros = (
-        pl.when(number < 1e11).then(1e6).when(number < 1e14).then(1e3).when(number < 1e17).then(1)
-    ).otherwise(1e-3)
-    frame = texts.to_frame()
-    micros = frame.select((number * to_micros).round().cast(pl.Int64, strict=False)).to_series()
-    for layout in (
-        "%Y-%m-%dT%H:%M:%S%.f%#z",
-        "%Y-%m-%d %H:%M:%S%.f%#z",
-        "%Y-%m-%dT%H:%M:%S%.f",
-        "%Y-%m-%d %H:%M:%S%.f",
-    ):
+    numbers = texts.cast(pl.Float64, strict=False).to_numpy()
+    to_micros = _TO_MICROS[np.searchsorted(_UNIT_LIMITS, numbers, "right")]
+    with np.errstate(over="ignore"):
+        micros = pl.Series(np.rint(numbers * to_micros)).cast(pl.Int64, strict=False)
+    for layout in _TIME_LAYOUTS:
         if micros.null_count() > texts.null_count():
             dated = texts.str.to_datetime(layout, time_unit="us", strict=False, cache=False)
             micros = micros.fill_null(dated.to_physical())
-    return (micros * 1000).set(~micros.is_between(0, MAX_TIME_NS // 1000).fill_null(False), None)
+    return _within(micros, MAX_TIME_NS // 1000) * 1000
+
+
+def _within(numbers: pl.Series, most: int) -> pl.Series:
+    sound = numbers.is_between(0, most)
+    return numbers if sound.all() else numbers.set(~sound.fill_null(False), None)
 
 
 def time_ns(text: pl.Expr) -> pl.Expr:
     return text.map_batches(_times, pl.Int64)
 
 
-def seconds_ns(text: pl.Expr) -> pl.Expr:
+def _seconds_ns(texts: pl.Series) -> pl.Series:
     """A clock that was set back can make a duration negative."""
-    seconds = text.cast(pl.Float64, strict=False)
-    micros = pl.when(seconds.abs() < 1e9).then(seconds.clip(0) * 1e6)
-    return micros.round().cast(pl.Int64, strict=False) * 1000
+    micros = (texts.cast(pl.Float64, strict=False) * 1e6).round().cast(pl.Int64, strict=False)
+    return _within(micros.clip(0), MAX_DURATION_NS // 1000) * 1000
+
+
+def seconds_ns(text: pl.Expr) -> pl.Expr:
+    return text.map_batches(_seconds_ns, pl.Int64)
 
 
 def whole(most: int) -> Callable[[pl.Expr], pl.Expr]:
-    def parse(text: pl.Expr) -> pl.Expr:
-        number = text.cast(pl.Float64, strict=False)
-        sound = number.is_between(0, most) & (number.floor() == number)
-        return pl.when(sound).then(number.cast(pl.Int64, strict=False))
+    def parse(texts: pl.Series) -> pl.Series:
+        numbers = texts.cast(pl.Int64, strict=False)
+        if texts.dtype != pl.String or numbers.null_count() > texts.null_count():
+            floats = texts.cast(pl.Float64, strict=False)  # such as 443.0
+            numbers = floats.cast(pl.Int64, strict=False)
+            if not (exact := floats == numbers).all():
+                numbers = numbers.set(~exact.fill_null(False), None)
+        return _within(numbers, most)
 
-    return parse
+    return lambda text: text.map_batches(parse, pl.Int64)
 
 
 def _ipv6(text: str) -> str | None:

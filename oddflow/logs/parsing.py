@@ -47,7 +47,8 @@ def line_blocks(pieces: Iterator[memoryview]) -> Iterator[pl.DataFrame]:
     texts = map(io.IncrementalNewlineDecoder(decoder, True).decode, chain([first], pieces))
     count = 0
     for block in _whole_lines(texts):
-        lines = pl.Series("text", [block]).str.split("\n").explode().to_frame()
+        # Polars would unpack bytes that start like compressed data, so these start with a newline.
+        lines = pl.read_lines(block.encode(), name="text")[1:]
         numbered = lines.select(
             _TEXT.str.strip_chars(" \0\ufeff"), line=pl.int_range(1, pl.len() + 1) + count
         )
@@ -56,7 +57,8 @@ def line_blocks(pieces: Iterator[memoryview]) -> Iterator[pl.DataFrame]:
 
 
 def _whole_lines(texts: Iterable[str]) -> Iterator[str]:
-    parts, size = [], 0
+    """Each block has a newline before and after it."""
+    parts, size = ["\n"], 0
     for text in texts:
         if size < BLOCK_CHARS or "\n" not in text:
             if size < BLOCK_CHARS + MAX_LINE_CHARS:  # the rest of an endless line is dropped
@@ -64,9 +66,9 @@ def _whole_lines(texts: Iterable[str]) -> Iterator[str]:
                 size += len(text)
             continue
         ending, _, rest = text.partition("\n")
-        yield "".join([*parts, ending])
-        parts, size = [rest], len(rest)
-    yield "".join(parts)
+        yield "".join([*parts, ending, "\n"])
+        parts, size = ["\n", rest], len(rest)
+    yield "".join([*parts, "\n"])
 
 
 class LogParser:
@@ -86,8 +88,9 @@ class LogParser:
         is_json = lines["text"].str.starts_with("{")
         yield from self._json(lines.filter(is_json))
         lines = lines.filter(~is_json)
-        is_header = lines["text"].str.contains(_HEADER)
-        for before, after in pairwise([-1, *is_header.arg_true(), len(lines)]):
+        no_digit_first = lines.with_row_index().filter((_TEXT < "0") | (_TEXT >= ":"))
+        headers = no_digit_first.filter(_TEXT.str.contains(_HEADER))["index"]
+        for before, after in pairwise([-1, *headers, len(lines)]):
             if before >= 0:
                 self._header(lines["text"][before])
             if after > before + 1:
@@ -133,15 +136,18 @@ class LogParser:
             cut = pl.when(padded).then(_TEXT.str.head(-1)).otherwise(_TEXT)
             lines = lines.with_columns(text=cut, count=count - padded)
         sound = count == len(names)
-        if quotes:
-            sound &= ~bare.str.contains('"', literal=True)
         lines = self._keep(lines, sound, pl.format(f"it has {{}} fields, not {len(names)}", count))
+        if quotes:
+            cell = f'(?:"(?:[^"]|"")*"|[^"{separator}]*)'
+            sound = _TEXT.str.contains(f"^{cell}(?:[{separator}]{cell})*$")
+            lines = self._keep(lines, sound, pl.lit("it has a quotation mark out of place"))
         if lines.is_empty():
             return
         places = {names.index(name): name for name in kind.fields if name in names}
         rows = pl.read_csv(
             _joined(lines),
             has_header=False,
+            skip_lines=1,
             separator=separator,
             quote_char='"' if quotes else None,
             schema=dict.fromkeys(map(str, range(len(names))), pl.String),
@@ -162,7 +168,8 @@ class LogParser:
     def _json(self, lines: pl.DataFrame) -> Iterator[Rows]:
         if lines.is_empty():
             return
-        lines = lines.with_columns(_TEXT.str.strip_suffix(","))
+        if lines["text"].str.ends_with(",").any():
+            lines = lines.with_columns(_TEXT.str.strip_suffix(","))
         is_eve = lines["text"].str.contains('"event_type"', literal=True)
         for rest, kinds in (
             (lines.filter(is_eve), eve.KINDS),
@@ -219,7 +226,7 @@ class LogParser:
 
 
 def _joined(lines: pl.DataFrame) -> bytes:
-    joined: bytes = lines["text"].str.join("\n").cast(pl.Binary).item()
+    joined: bytes = pl.Series([""]).append(lines["text"]).str.join("\n").cast(pl.Binary).item()
     return joined
 
 

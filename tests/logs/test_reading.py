@@ -90,6 +90,12 @@ def test_json_that_is_spread_over_lines_is_refused_with_the_cure(value, how):
     assert str(refusal.value).endswith(f"one record on each line: convert it with jq -c {how}")
 
 
+def test_a_stray_quotation_mark_or_a_start_like_zlibs_costs_only_its_line():
+    for old, new in (b",tcp,", b',"t"cp,'), (b"1700000000.25", b"x^"):
+        records, notes = read_with_notes(SAME["spreadsheet"].replace(old, new, 1))
+        assert (len(records), notes[0]) == (2, "1 bad line left out")
+
+
 GOOD = tsv([conn("C9")]).splitlines()[-2]
 
 
