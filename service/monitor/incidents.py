@@ -55,9 +55,7 @@ MAX_SENSOR_ADDRESSES = 200_000
 RISK_SECONDS = 7 * 86_400
 MAX_PREVIEWED = 20
 # The API gives these of every example, though a flow's JSON leaves out what it does not have.
-_EXAMPLE = dict.fromkeys(("src_port", "dest_port", "icmp_type", "icmp_code")) | {
-    "provisional": False
-}
+_EXAMPLE = dict.fromkeys(("src_port", "dest_port", "icmp_type", "icmp_code"))
 
 CurrentModel = Callable[[], tuple[str, Contents] | None]
 
@@ -283,7 +281,7 @@ class IncidentManager:
         rule = Rule.of(fields, self._clock())
         network, ports = rule.src_ip or rule.dest_ip or rule.ip, set(rule.dest_port or ())
         port = ports.pop() if len(ports) == 1 else None
-        near = Search(ip=network and str(network), name=rule.domain, port=port, limit=MAX_RESULTS)
+        near = Search(ip=str(network or ""), name=rule.domain, port=port, limit=MAX_RESULTS)
         incidents, _ = self._store.search(near)
         covered = zip(incidents, coverage([rule], incidents), strict=True)
         found = [incident for incident, rules in covered if any(rules)]
@@ -291,7 +289,7 @@ class IncidentManager:
         return schemas.Preview(
             alerts=self._replies(found[:MAX_PREVIEWED], [rule]),
             total=len(found),
-            duplicate_of=same and self._suppressions.public_id(same.id),
+            duplicate_of=self._suppressions.public_id(same.id) if same else None,
         )
 
     def _follow_model(self) -> None:
@@ -415,11 +413,13 @@ class IncidentManager:
         flows = [_EXAMPLE | flow | {"has_packets": key in stored} for flow, key in examples]
         rule = rules[0] if all(rules) else None
         return schemas.IncidentReply(
-            **vars(incident) | {"examples": flows},
+            **vars(incident.model_copy(update={"examples": flows})),
             suppressed_by=rule and self._suppressions.public_id(rule),
             deliveries=list(map(self._delivery, self._store.deliveries(incident.id))),
         )
 
     def _delivery(self, delivery: Delivery) -> schemas.DeliveryReply:
         error, time = self._outputs.error_of(delivery), time_of(int(delivery.time * 1e9))
-        return schemas.DeliveryReply(**delivery._asdict() | {"error": error, "time": time})
+        return schemas.DeliveryReply.model_validate(
+            delivery._asdict() | {"error": error, "time": time}
+        )

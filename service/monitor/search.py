@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -49,7 +50,7 @@ class Search(BaseModel, extra="forbid"):
 
     def condition(self, now: float) -> tuple[str, list[object]]:
         """Raises SettingsError for a value that means nothing."""
-        makers = {
+        makers: dict[str, Callable[[Any], Test]] = {
             "id": lambda number: ("id = ?", number),
             "alerted": lambda alerted: ("alerted = 1" if alerted else "alerted = 0",),
             "severity": lambda severity: ("severity = ?", severity),
@@ -68,7 +69,7 @@ class Search(BaseModel, extra="forbid"):
         for name, make in makers.items():
             if (value := getattr(self, name)) is not None and str(value).strip():
                 try:
-                    tests.append(make(value))  # type: ignore[operator]
+                    tests.append(make(value))
                 except SettingsError as error:
                     raise SettingsError(f"{name}: {error}") from None
         tests += map(_word_test, _words(self.q or "")[:MAX_WORDS])

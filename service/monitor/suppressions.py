@@ -156,8 +156,8 @@ class Suppressions:
 
     def _describe(self, rule: Rule) -> Suppression:
         name = self.public_id(rule.id)
-        source = {"source": "file" if rule.id in self._from_file else "api"}
-        return Suppression(id=name, suppressed=self._counts[name], **source | rule.fields())
+        fields = rule.fields() | {"source": "file" if rule.id in self._from_file else "api"}
+        return Suppression(id=name, suppressed=self._counts[name], **fields)
 
 
 def coverage(rules: Sequence[Rule], incidents: Sequence[Incident]) -> list[list[str | None]]:

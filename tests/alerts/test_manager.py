@@ -239,6 +239,8 @@ def test_a_version_1_state_opens_whole(tmp_path):
         scene.restart()
         [found] = scene.incidents(ip="10.0.0.9", verdict="confirmed", port=45)
         incident = found.model_dump(mode="json")
+        for example in before["examples"]:
+            del example["provisional"]
         assert {name: incident[name] for name in before} == before
         assert len(scene.manager.packets(found.id)) == 8
         [rule] = scene.manager.suppressions().suppressions

@@ -1,6 +1,7 @@
 """`oddflow serve` with a tap, as a real process: outages, a full disk and kill -9."""
 
 import os
+import stat
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -31,7 +32,7 @@ class Sidecar(Role):
         """A later packet ends its flows."""
         number = len(list(self._tap.iterdir()))
         packets = probes(src=src, at=600 * number) + probes(
-            [1], src="10.9.9.9", at=600 * number + 300
+            [1], src="10.0.0.6", at=600 * number + 300
         )
         (self._tap / f"{number}.pcap").write_bytes(pcap(packets, RAW))
 
@@ -78,7 +79,7 @@ def test_alerts_outlast_an_outage_a_kill_and_a_full_disk(trained_model, program,
 
     state, web, log = disk / "state", free_port(), free_port()
     with started() as serve:
-        assert serve.ask("POST", "/suppressions", src_ip="10.0.0.7").status_code == 201
+        assert serve.ask("POST", "/suppressions", src_ip="10.0.0.6/31").status_code == 201
         serve.scan(HOST)
         eventually(lambda: states() == {"sent", "waiting"})
         [before] = serve.alerted()
@@ -103,4 +104,5 @@ def test_alerts_outlast_an_outage_a_kill_and_a_full_disk(trained_model, program,
         after = serve.ask("GET", f"/alerts/{before['id']}").json()
         assert (after["flows"], after["verdict"]) == (500, None)
         assert len(serve.ask("GET", "/suppressions").json()["suppressions"]) == 1
+        assert stat.S_IMODE((state / "eve.json").stat().st_mode) == 0o640
         assert serve.terminate() == 0 and "Traceback" not in serve.log

@@ -71,7 +71,7 @@ class Outputs:
             with unless_full():
                 self._file.append(b"")  # a wrong path is an error now, and shippers find the file
         # Losses outlast the process, so that one just before a crash still reaches Prometheus.
-        self._count(Counter(self._store.note(_LOSSES, orjson.loads)) - self._losses)
+        self._count(Counter[str](self._store.note(_LOSSES, orjson.loads) or {}) - self._losses)
         self._queues = {key: _Queue(each, self._finish) for key, each in self._receivers.items()}
         try:
             self.send(self._store.waiting_deliveries())
@@ -180,9 +180,9 @@ class _Queue:
             with self._changed:
                 if self._stopped:
                     return
-                self.error = error and cause_of(error)
+                self.error = cause_of(error) if error else None
                 self._changed.notify_all()
-                reason = error and _loss_reason(delivery, error)
+                reason = _loss_reason(delivery, error) if error else None
                 if not error or reason:
                     self._finish(delivery, reason, self.error)
                     self._deliveries.popleft()

@@ -44,4 +44,11 @@ class EveFile:
 
 
 def _with_mode(path: str, flags: int) -> int:
-    return os.open(path, flags, MODE)
+    """A new file gets its mode whatever the umask. One that exists keeps its own."""
+    try:
+        descriptor = os.open(path, flags | os.O_EXCL, MODE)
+    except FileExistsError:
+        return os.open(path, flags, MODE)
+    with suppress(OSError):  # some file systems have no modes
+        Path(path).chmod(MODE)
+    return descriptor
