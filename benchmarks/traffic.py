@@ -1,4 +1,4 @@
-"""Large made-up captures: python -m benchmarks.traffic short|bulk FLOWS > FILE.
+"""Large made-up captures: python -m benchmarks.traffic short|bulk|flood FLOWS > FILE.
 
 Each generator yields an Ethernet pcap in blocks, so its memory does not grow with the capture.
 Names, sizes, windows and gaps are drawn for each flow, so nearly all heads are distinct.
@@ -171,7 +171,16 @@ def bulk_flows(flows: int, seed: int = 0, per_second: int = 8000) -> Iterator[me
     return _capture(flows, seed, BULK_BLOCK_FLOWS, per_second, groups)
 
 
-KINDS = {"short": short_flows, "bulk": bulk_flows}
+def flood_flows(flows: int, seed: int = 0, per_second: int = 8000) -> Iterator[memoryview]:
+    """SYNs that get no answer, each from another address. Their flows stay until they time out."""
+
+    def groups(random, clients):
+        return [_Flows(random, clients, TCP, 80, OPEN[:1], np.zeros((len(clients), 1), int))]
+
+    return _capture(flows, seed, SHORT_BLOCK_FLOWS, per_second, groups)
+
+
+KINDS = {"short": short_flows, "bulk": bulk_flows, "flood": flood_flows}
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -35,9 +36,11 @@ from oddflow.traffic.stream import FlowStream, Summary
 if TYPE_CHECKING:
     import polars as pl
 
-READ_BYTES = 1 << 19  # fits the CPU's cache
+READ_BYTES = 1 << 19  # from a pipe
+FILE_READ_BYTES = 1 << 21  # fits the CPU's cache, and is enough packets to pay for Python's calls
 PEEK_BYTES = 1 << 12
 BATCH_RECORDS = 4096  # a frame of fewer costs about as much to make
+PROGRESS_SECONDS = 0.05
 MAX_NOTES = 100
 MAX_NAMED = 5  # of the files that a folder has and that are left out
 
@@ -173,11 +176,13 @@ class CaptureReader:
     ) -> Iterator[Heads | None]:
         """As `read`, with a None after each piece of the input: the time to `take_records`."""
         stream = self._stream = FlowStream(self.options)
-        failure, self._caught_up = None, False
+        failure, self._caught_up, progress_due = None, False, 0.0
         try:
             for data, frames in self.frames(stop):
                 yield from stream.feed_frames(data, frames)
-                on_progress(stream.summary())
+                if self._caught_up or time.monotonic() > progress_due:
+                    on_progress(stream.summary())
+                    progress_due = time.monotonic() + PROGRESS_SECONDS
                 yield None
         except (CaptureError, LimitError) as error:
             failure = error
@@ -220,7 +225,7 @@ class CaptureReader:
         parser, size, piped = CaptureParser(self.options), 0, is_pipe(file)
         try:
             with naming(file):
-                for chunk in read_chunks(file, READ_BYTES, stop):
+                for chunk in read_chunks(file, READ_BYTES if piped else FILE_READ_BYTES, stop):
                     size += len(chunk)
                     self._caught_up = piped and len(chunk) < READ_BYTES
                     yield from parser.feed(chunk)

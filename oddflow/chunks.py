@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import tee
+from itertools import takewhile, tee
 from pathlib import Path
 
 from oddflow.errors import CaptureError, LimitError
@@ -92,6 +92,10 @@ def read_chunks(
 
     With `silences`, a pipe that has nothing gives an empty piece now and then.
     """
+    if isinstance(file, Path) and not is_pipe(file):
+        # It is never silent, and the system reads ahead. A thread would only cool the CPU's cache.
+        yield from takewhile(lambda _: not (stop and stop.is_set()), _reads(file, size))
+        return
     source = _peeked.pop(file) if file in _peeked else _reads(file, size)
     with closing(Prefetch(source)) as reads:
         last = False

@@ -23,6 +23,7 @@ from oddflow.traffic.jit import (
     le32,
     le64,
     mix,
+    prefetch,
     u8,
 )
 from oddflow.traffic.protocols import ACK
@@ -36,8 +37,11 @@ LATELY_NS = 60 * 10**9
 MAX_REPEATS = 8  # by one path; a mirror makes 7 of an ACK and its three duplicates
 COMPARED_BYTES = 96  # after the IP header; the transport checksum stands for the rest
 PLACES = 1 << 15  # in each table; a newcomer takes the place
+LOOKAHEAD = 16  # packets between a prefetch and its use
 _ODD = 0x2545F4914F6CDD1D
 
+# What tells a packet's direction, and the packet itself, from others.
+IDENTITY = np.dtype([(name, "i8") for name in ("key", "digest", "ip_id", "ttl")])
 RECENT = np.dtype(
     [
         ("digest", "i8"),
@@ -86,9 +90,7 @@ def _digest(ip: Bytes, start: int, digest: int) -> int:
 
 
 @inline
-def _is_copy(
-    packet: Record, ip: Bytes, recent: Records, directions: Records, mirror: Record
-) -> bool:
+def _identify(seen: Record, packet: Record, ip: Bytes) -> None:
     key = fold(fold(packet.a0, packet.b0), packet.rest << 1 | packet.side)
     if packet.rest >> 40 & 0xFF == 4:
         ip_id, ttl = be16(ip, 4), u8(ip, 8)
@@ -96,6 +98,14 @@ def _is_copy(
     else:
         key, ip_id, ttl = fold(fold(key, packet.a1), packet.b1), 0, u8(ip, 7)
         digest = _digest(ip, 40, fold(key, packet.length))
+    seen.key, seen.digest, seen.ip_id, seen.ttl = key, digest, ip_id, ttl
+
+
+@inline
+def _is_copy(
+    packet: Record, seen: Record, recent: Records, directions: Records, mirror: Record
+) -> bool:
+    key, digest, ip_id, ttl = seen.key, seen.digest, seen.ip_id, seen.ttl
     direction, first = directions[key & (PLACES - 1)], recent[digest & (PLACES - 1)]
     if direction.key != key >> 32 & 0xFFFFFFFF:
         direction.key = key >> 32
@@ -133,28 +143,45 @@ def _is_copy(
 
 @kernel
 def _mark(
-    data: Bytes, packets: Records, recent: Records, directions: Records, mirrors: Records
+    data: Bytes,
+    packets: Records,
+    identities: Records,
+    recent: Records,
+    directions: Records,
+    mirrors: Records,
 ) -> None:
+    """In two passes, so that neither waits for memory."""
+    for number in range(len(packets)):
+        packet, seen = packets[number], identities[number]
+        ahead = packets[min(number + LOOKAHEAD, len(packets) - 1)].at
+        prefetch(data, ahead + 56)
+        prefetch(data, ahead + 20 + COMPARED_BYTES - 1)
+        if not packet.skip:
+            _identify(seen, packet, data[packet.at : packet.at + packet.captured])
     mirror = mirrors[0]
     for number in range(len(packets)):
-        packet = packets[number]
+        packet, coming = packets[number], identities[min(number + LOOKAHEAD, len(packets) - 1)]
+        prefetch(recent, coming.digest & (PLACES - 1))
+        prefetch(directions, coming.key & (PLACES - 1))
         if packet.skip or packet.time_ns == NO_TIME:
             continue
         if packet.interface == mirror.interface and packet.time_ns < mirror.last_ns - COPY_NS:
             mirror.rewound_at = mirror.packets
         mirror.last_ns, mirror.interface = packet.time_ns, packet.interface
-        ip = data[packet.at : packet.at + packet.captured]
-        if _is_copy(packet, ip, recent, directions, mirror):
+        if _is_copy(packet, identities[number], recent, directions, mirror):
             packet.skip = DUPLICATE
 
 
 class Deduplicator:
     def __init__(self) -> None:
         self._tables = np.zeros(PLACES, RECENT), np.zeros(PLACES, DIRECTION), np.zeros(1, MIRROR)
+        self._identities = np.zeros(0, IDENTITY)
 
     def mark(self, data: Bytes, packets: Records) -> None:
         """Sets `skip` in each DECODED packet that is a copy."""
-        _mark(data, packets, *self._tables)
+        if len(self._identities) < len(packets):
+            self._identities = np.zeros(len(packets), IDENTITY)
+        _mark(data, packets, self._identities, *self._tables)
 
     @property
     def memory_bytes(self) -> int:

@@ -54,8 +54,8 @@ PACKET = np.dtype(
 
 
 def copied(records: NDArray[np.void]) -> NDArray[np.void]:
-    """NumPy copies records field by field, which is many times slower than as bytes."""
-    return joined([records])
+    """NumPy's `copy` goes field by field, which is many times slower."""
+    return records.repeat(1, axis=0)
 
 
 def joined(parts: Sequence[NDArray[np.void]]) -> NDArray[np.void]:

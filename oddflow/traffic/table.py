@@ -127,8 +127,8 @@ class FlowTable:
         if count:
             flows, packets = self._out.flows[:count], self._out.packets[:count]
             heads = Heads(copied(flows), copied(packets), self._out.data[:size].copy())
-            flows.view(np.uint8).fill(0)
-            packets.view(np.uint8).fill(0)
+            np.frombuffer(flows, np.uint8).fill(0)
+            np.frombuffer(packets, np.uint8).fill(0)
             self.state["out_flows"] = self.state["out_bytes"] = 0
             yield heads
 

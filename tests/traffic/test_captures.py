@@ -104,7 +104,7 @@ def test_any_files_are_merged_alike_however_they_are_cut(files, step):
     merged = sorted((frame for file in files for frame in file), key=lambda frame: frame[0])
     uploads = [upload(data, range(0, len(data), step)) for data in map(p.pcap, files)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(captures, "READ_BYTES", 1)
+        patch.setattr(captures, "FILE_READ_BYTES", 1)
         assert packets_of(*uploads) == [frame for _, frame in merged]
 
 
