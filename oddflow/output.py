@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import orjson
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
+from oddflow.models.card import STARTER_NOTE
 from oddflow.models.results import DETECTORS, UNJUDGED, Results
 from oddflow.rows import take_results
 from oddflow.traffic.records import flow_records
+
+if TYPE_CHECKING:
+    from oddflow.traffic.stream import Summary
 
 Record = dict[str, Any]
 
@@ -22,6 +28,8 @@ SCORE_DECIMALS = 3
 ROWS_AT_ONCE = 1024
 
 _VERDICTS = {1: True, 0: False, UNJUDGED: None}
+# A flow that is odd again in a later window counts once, unless so many odd flows came between.
+MAX_REMEMBERED_FLOWS = 100_000
 
 
 def result_records(results: Results) -> list[Record]:
@@ -61,3 +69,27 @@ def _rounded(scores: NDArray[np.float32]) -> list[Any]:
     missing = np.isnan(values)
     listed: list[Any] = (np.where(missing, None, values) if missing.any() else values).tolist()  # type: ignore[call-overload]
     return listed
+
+
+@dataclass
+class ResultSummary:
+    model: str
+    calibrated: bool
+    anomalous: int = 0  # flows with an anomalous result, in any window
+    _odd_ids: LRUCache[int, None] = field(default_factory=lambda: LRUCache(MAX_REMEMBERED_FLOWS))
+
+    def add(self, results: Results, model: str) -> None:
+        self.model = model
+        self.calibrated |= bool((results.anomalous != UNJUDGED).any())
+        odd = results.flows[["flow_id", "window"]][results.anomalous == 1]
+        for flow_id, window in odd.tolist():
+            self.anomalous += not window or flow_id not in self._odd_ids
+            self._odd_ids[flow_id] = None
+
+    def summary(self, traffic: Summary) -> dict[str, Any]:
+        return {
+            **asdict(traffic),
+            "notes": [*traffic.notes, *([] if self.calibrated else [STARTER_NOTE])],
+            "anomalous": self.anomalous if self.calibrated else None,
+            "model": self.model,
+        }

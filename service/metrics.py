@@ -6,7 +6,7 @@ import collections
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,8 +28,7 @@ from prometheus_client.registry import Collector
 
 from oddflow.models.results import DETECTORS, Results
 from oddflow.service.bus import Bus, UnavailableError
-from oddflow.service.bus.workers import ready_workers
-from oddflow.service.counters import FlowCounters
+from oddflow.service.bus.members import ready_workers
 from oddflow.service.runtime import bugs, log
 from oddflow.traffic.reasons import REASONS
 
@@ -44,6 +43,9 @@ PROTOCOLS = {1: "ICMP", 6: "TCP", 17: "UDP", 58: "IPv6-ICMP", 132: "SCTP"}
 PROTOCOL_LABELS = [*PROTOCOLS.values(), "other"]
 _LABEL_OF_PROTOCOL = np.full(256, len(PROTOCOLS))
 _LABEL_OF_PROTOCOL[list(PROTOCOLS)] = range(len(PROTOCOLS))
+# Why there is no result: a full buffer, a batch that was given up on, a producer that stopped
+# waiting, or a bus that lost it. The labels are as they were released.
+SHED, DEAD_LETTER, ABANDONED, LOST = "shed", "set_aside", "abandoned", "lost"
 
 
 class Metrics:
@@ -220,3 +222,64 @@ class _BusCollector(Collector):
             )
             up = 1
         yield GaugeMetricFamily("oddflow_bus_up", "Whether the bus answers.", up)
+
+
+class Count(NamedTuple):
+    """What a batch holds."""
+
+    flows: int = 0
+    windows: int = 0
+    records: int = 0
+
+    @staticmethod
+    def of(flows: NDArray[np.void]) -> Count:
+        windows = int(np.count_nonzero(flows["window"]))
+        return Count(len(flows) - windows, windows)
+
+
+class FlowCounters:
+    """A producer's: every flow that it takes in has a result, is dropped, is open or waits."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        counter, gauge = metrics.counter, metrics.gauge
+        self._flows = counter("flows", "Flows taken in.")
+        self._windows = counter("windows", "Later windows of long flows taken in.")
+        self._records = counter("records", "Flow records taken in.")
+        self._open = gauge("flows_open", "Flows whose head is still to come.")
+        self._waiting = gauge("flows_waiting", "Flows whose head awaits its result.")
+        self._results = counter("results", "Flows whose result came back.")
+        self._results_lost = counter("results_lost", "Results that never reached the monitor.")
+        self._dropped = (
+            counter("flows_dropped", "Flows that got no result.", "reason"),
+            counter("windows_dropped", "Later windows that got no result.", "reason"),
+            counter("records_dropped", "Flow records that never reached the monitor.", "reason"),
+        )
+        for reason in (SHED, DEAD_LETTER, ABANDONED):
+            self.drop(Count(), reason)
+        self.lose(Count(), LOST)
+
+    def open(self, flows: int) -> None:
+        self._flows.inc(flows)
+        self._open.inc(flows)
+
+    def enter(self, count: Count) -> None:
+        """These now wait. Their flows were opened before."""
+        self._open.dec(count.flows)
+        self._waiting.inc(count.flows)
+        self._windows.inc(count.windows)
+        self._records.inc(count.records)
+
+    def answer(self, count: Count) -> None:
+        self._waiting.dec(count.flows)
+        self._results.inc(count.flows)
+
+    def drop(self, count: Count, reason: str) -> None:
+        """These waited in vain."""
+        self._waiting.dec(count.flows)
+        for counter, number in zip(self._dropped, count, strict=True):
+            counter.labels(reason).inc(number)
+
+    def lose(self, count: Count, reason: str) -> None:
+        """These were on the monitor's queue, so the flows have been counted as answered."""
+        self._results_lost.inc(count.flows)
+        self._dropped[-1].labels(reason).inc(count.records)

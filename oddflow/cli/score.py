@@ -127,9 +127,9 @@ def _score_locally(
     from oddflow.captures import CaptureReader
     from oddflow.models.model import load
     from oddflow.models.results import Thresholds
+    from oddflow.output import ResultSummary
     from oddflow.prefetch import Prefetch
     from oddflow.service.bus.producer import POLL_SECONDS, segments
-    from oddflow.service.bus.summary import ResultSummary
     from oddflow.service.worker.pacing import Pace
 
     model = load(folder, device)

@@ -172,7 +172,7 @@ def capture(
 
     from oddflow.cli.tables import show_summary
     from oddflow.service import roles
-    from oddflow.service.bus.workers import Workers
+    from oddflow.service.bus.members import Workers
     from oddflow.service.capture.files import read_files
     from oddflow.service.capture.pipe import is_live
 

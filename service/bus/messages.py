@@ -15,6 +15,7 @@ from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from oddflow.errors import OddflowError
@@ -30,13 +31,16 @@ from oddflow.traffic.storage import (
 
 if TYPE_CHECKING:
     import polars as pl
-    from numpy.typing import NDArray
 
 VERSION = 2
 # Every producer keeps this much of each packet, so any model can score any batch.
 SNAP_BYTES = max(preset.snap_bytes for preset in PRESETS.values())
 _MAGIC = b"oddf"
 _PREFIX = struct.Struct("<4sHII")  # magic, version, a word that only version 1 used, header length
+# Packets are ten times the size of results, so of a large batch only so many normal flows bring
+# theirs, unless the baseline asks for more.
+ALWAYS_WITH_PACKETS = 256
+HIGHEST_WITH_PACKETS = 8  # for the console, which shows them before any flow can be anomalous
 
 
 class MessageError(OddflowError):
@@ -208,11 +212,10 @@ def _result_parts(results: Results) -> list[bytes]:
 
 def results_from(flows: NDArray[np.void], columns: Sequence[memoryview], reasons: Any) -> Results:
     count = len(flows)
+    layouts = ("<f4", [count]), ("<f4", [count, len(DETECTORS)]), ("i1", [count])
     score, scores, anomalous = (
         np.frombuffer(column, dtype).reshape(shape).copy()
-        for column, dtype, shape in zip(
-            columns, ("<f4", "<f4", "i1"), (count, (count, len(DETECTORS)), count), strict=True
-        )
+        for column, (dtype, shape) in zip(columns, layouts, strict=True)
     )
     require(((anomalous >= UNJUDGED) & (anomalous <= 1)).all(), "an unknown verdict")
     require(all(row < count for row in reasons), "reasons for a flow that it lacks")
@@ -243,3 +246,27 @@ def _records_from_bytes(part: memoryview) -> pl.DataFrame:
 def require(condition: object, fault: str) -> None:
     if not condition:
         raise ValueError(fault)
+
+
+def draws(flows: NDArray[np.void]) -> NDArray[np.float64]:
+    """A uniform number from 0 to 1 for each flow and window, the same in every process.
+
+    The flows with the lowest draws are therefore a fair sample.
+    """
+    mixed = flows["flow_id"] ^ flows["window"].astype(np.uint64) << np.uint64(48)
+    for odd in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93):
+        mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(odd)
+    drawn: NDArray[np.float64] = (mixed >> np.uint64(11)) / 2.0**53
+    return drawn
+
+
+def rows_with_packets(results: Results, share: float) -> NDArray[np.intp]:
+    """Every anomalous flow, the highest scores, and a fair sample of the rest."""
+    drawn, later = draws(results.flows), results.flows["window"] > 0
+    cutoffs = np.ones(len(results))
+    for kind in (later, ~later):  # apart, or the few windows would be lost among the heads
+        if kind.sum() > ALWAYS_WITH_PACKETS:
+            lowest_left_out = np.partition(drawn[kind], ALWAYS_WITH_PACKETS)[ALWAYS_WITH_PACKETS]
+            cutoffs[kind] = max(share, lowest_left_out)
+    cutoffs[np.argsort(-results.score)[:HIGHEST_WITH_PACKETS]] = 1
+    return np.flatnonzero((drawn < cutoffs) | (results.anomalous == 1))

@@ -18,10 +18,9 @@ import numpy as np
 
 from oddflow.errors import OddflowError
 from oddflow.service.bus import Ack, Bus, Message, OverloadError, Queue, UnavailableError
+from oddflow.service.bus.members import Workers
 from oddflow.service.bus.messages import HeadBatch, Origin, RecordBatch, Reply, decode, encode
-from oddflow.service.bus.workers import Workers
-from oddflow.service.counters import ABANDONED, DEAD_LETTER, LOST, Count
-from oddflow.service.metrics import Metrics
+from oddflow.service.metrics import ABANDONED, DEAD_LETTER, LOST, Count, Metrics
 from oddflow.service.runtime import RETRY_SECONDS, ErrorLog, log, retry
 from oddflow.traffic.heads import FLOW, HEAD_PACKETS, PACKET, Heads
 

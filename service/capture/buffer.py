@@ -16,8 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oddflow.service.bus.producer import Segment, bytes_of
-from oddflow.service.counters import SHED, Count
-from oddflow.service.metrics import Metrics
+from oddflow.service.metrics import SHED, Count, Metrics
 from oddflow.traffic.heads import Heads
 
 if TYPE_CHECKING:

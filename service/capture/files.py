@@ -10,12 +10,12 @@ from typing import Any
 
 from oddflow.captures import CaptureReader
 from oddflow.errors import OddflowError
+from oddflow.output import ResultSummary
 from oddflow.prefetch import Prefetch
 from oddflow.service.bus import Bus, Queue
+from oddflow.service.bus.members import Workers
 from oddflow.service.bus.messages import SNAP_BYTES, Origin
 from oddflow.service.bus.producer import Producer, segments
-from oddflow.service.bus.summary import ResultSummary
-from oddflow.service.bus.workers import Workers
 from oddflow.service.capture.tap import FLUSH_SECONDS
 from oddflow.service.metrics import Metrics, TrafficMeter
 from oddflow.service.runtime import log, retry

@@ -92,7 +92,7 @@ class Follower(Source):
             except UnavailableError:  # the producer reports that
                 quota = Quota()
             if quota and not quota.open and self._stored and not told:
-                log.info("%s waits for a model", self.name)
+                log.info("%s waits for a worker with a model", self.name)
                 told = True
             if unstored >= MAX_UNSTORED or (quota and (unstored or not quota.open)):
                 stop.wait(STEP_SECONDS)

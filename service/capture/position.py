@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from oddflow.chunks import display_name
 from oddflow.files import PRIVATE, check_version, replace_file
 from oddflow.service.metrics import Metrics
-from oddflow.service.store import counting_errors
+from oddflow.service.state import counting_errors
 from oddflow.settings import SettingsError
 from oddflow.traffic.merging import MAX_OPEN_FILES
 

@@ -26,11 +26,10 @@ from platformdirs import user_state_path
 from oddflow.errors import OddflowError
 from oddflow.prefetch import Prefetch
 from oddflow.service.bus import Bus, Group, OverloadError, Queue, UnavailableError
-from oddflow.service.bus.members import OwnConnections, TapStatus
+from oddflow.service.bus.members import OwnConnections, TapStatus, backlog_quota
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.messages import SNAP_BYTES, Origin
 from oddflow.service.bus.producer import MAX_BATCH_RECORDS, Feed, Producer, Segment
-from oddflow.service.bus.workers import backlog_quota
 from oddflow.service.capture.buffer import Buffer
 from oddflow.service.capture.follow import Follower
 from oddflow.service.capture.health import ATTEMPT, Health, classify

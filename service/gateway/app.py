@@ -21,8 +21,7 @@ from oddflow.service.gateway.jobs import Job
 from oddflow.service.gateway.models import model_routes, threshold_routes
 from oddflow.service.gateway.page import add_pages
 from oddflow.service.gateway.routing import CAPTURE_BODY, problems
-from oddflow.service.gateway.spool import IN_MEMORY_BYTES
-from oddflow.service.gateway.uploads import Chunk, in_thread, read_upload
+from oddflow.service.gateway.uploads import IN_MEMORY_BYTES, Chunk, in_thread, read_upload
 from oddflow.service.http import (
     Listener,
     RequestError,

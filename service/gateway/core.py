@@ -15,8 +15,8 @@ from typing import Any
 from oddflow.models.results import Thresholds
 from oddflow.service.bus import MONITORED_QUEUES, Bus, OverloadError, Queue, UnavailableError
 from oddflow.service.bus.control import ControlReader
+from oddflow.service.bus.members import Workers
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.bus.workers import Workers
 from oddflow.service.gateway.jobs import Backend, Capture, Job
 from oddflow.service.gateway.limits import Limits
 from oddflow.service.gateway.streams import Streams

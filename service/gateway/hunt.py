@@ -29,8 +29,7 @@ from oddflow.service.bus.producer import Producer, Segment
 from oddflow.service.gateway.core import Gateway
 from oddflow.service.gateway.jobs import BatchError
 from oddflow.service.gateway.routing import CAPTURE_BODY, problems
-from oddflow.service.gateway.spool import Spool
-from oddflow.service.gateway.uploads import CLIENT_LEFT, in_thread, read_upload
+from oddflow.service.gateway.uploads import CLIENT_LEFT, Spool, in_thread, read_upload
 from oddflow.service.http import RequestError
 from oddflow.settings import SettingsError
 from oddflow.traffic.heads import Heads

@@ -12,15 +12,13 @@ import orjson
 from oddflow.captures import CaptureReader
 from oddflow.chunks import Upload
 from oddflow.errors import CaptureError, LimitError, OddflowError
-from oddflow.output import result_lines
+from oddflow.output import ResultSummary, result_lines
 from oddflow.prefetch import Prefetch
 from oddflow.service.bus import Bus, Queue
+from oddflow.service.bus.members import Workers
 from oddflow.service.bus.messages import SNAP_BYTES, Origin
 from oddflow.service.bus.producer import POLL_SECONDS, Producer, Segment, segments
-from oddflow.service.bus.summary import ResultSummary
-from oddflow.service.bus.workers import Workers
-from oddflow.service.gateway.spool import ObjectSpool, Spool
-from oddflow.service.gateway.uploads import Chunk
+from oddflow.service.gateway.uploads import Chunk, ObjectSpool, Spool
 from oddflow.service.metrics import Metrics, TrafficMeter
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions

@@ -17,8 +17,14 @@ from oddflow.service.bus import Bus, UnavailableError
 from oddflow.service.bus.control import Claim, ControlReader
 from oddflow.service.metrics import Metrics
 from oddflow.service.runtime import log
-from oddflow.service.state import folder_lock, try_lock, unless_full, wait_for_lock
-from oddflow.service.store import DamagedError, JsonStore
+from oddflow.service.state import (
+    DamagedError,
+    JsonStore,
+    folder_lock,
+    try_lock,
+    unless_full,
+    wait_for_lock,
+)
 
 OTHER_FOLDER = (
     "the deployment's alerts and learning are kept in another state folder. Ask the gateway "

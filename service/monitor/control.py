@@ -22,11 +22,11 @@ from oddflow.service.bus.control import (
     ThresholdSettings,
     waiting_requests,
 )
-from oddflow.service.bus.workers import Workers, WorkerStatus, ready_workers
+from oddflow.service.bus.members import Workers, WorkerStatus, ready_workers
 from oddflow.service.metrics import Metrics
 from oddflow.service.monitor.registry import Registry
 from oddflow.service.runtime import repeating
-from oddflow.service.store import DamagedError, JsonStore
+from oddflow.service.state import DamagedError, JsonStore
 from oddflow.settings import SettingsError
 
 STEP_SECONDS = 0.25

@@ -21,11 +21,11 @@ from oddflow.errors import ModelError, OddflowError
 from oddflow.service.bus import UnavailableError
 from oddflow.service.bus.archive import Archive, Archives
 from oddflow.service.bus.control import MODEL_ID_PATTERN, ModelRef, Selection
-from oddflow.service.bus.workers import WorkerStatus
+from oddflow.service.bus.members import WorkerStatus
 from oddflow.service.metrics import Metrics, Refusals
 from oddflow.service.monitor.learning.training_set import Trial
 from oddflow.service.runtime import log
-from oddflow.service.store import DamagedError, Json, JsonStore, counting_errors
+from oddflow.service.state import DamagedError, Json, JsonStore, counting_errors
 
 MANIFEST = "models.json"
 REFUSED = "refused"  # the last folder that would not open, kept for a look

@@ -19,7 +19,7 @@ from oddflow.records import SCHEMA
 from oddflow.service.metrics import Metrics
 from oddflow.service.monitor.schemas import Suppression, SuppressionList
 from oddflow.service.runtime import log
-from oddflow.service.store import DamagedError, JsonStore
+from oddflow.service.state import DamagedError, JsonStore
 from oddflow.settings import SettingsError
 
 MAX_API_RULES = 10_000

@@ -19,7 +19,7 @@ from oddflow.models.model import Model
 from oddflow.service.bus import Bus, UnavailableError
 from oddflow.service.bus.archive import Archive, Archives
 from oddflow.service.bus.control import ControlReader, GivenModel, Selection
-from oddflow.service.bus.workers import LoaderStatus
+from oddflow.service.bus.members import LoaderStatus
 from oddflow.service.metrics import Metrics, Refusals
 from oddflow.service.runtime import log, repeating
 

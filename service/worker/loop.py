@@ -26,6 +26,7 @@ from oddflow.service.bus import (
     dead_letter,
 )
 from oddflow.service.bus.control import ControlReader
+from oddflow.service.bus.members import WorkerStatus
 from oddflow.service.bus.messages import (
     HeadBatch,
     MessageError,
@@ -34,9 +35,8 @@ from oddflow.service.bus.messages import (
     ScoredBatch,
     decode,
     encode,
+    rows_with_packets,
 )
-from oddflow.service.bus.sampling import rows_with_packets
-from oddflow.service.bus.workers import WorkerStatus
 from oddflow.service.metrics import Metrics
 from oddflow.service.runtime import RETRY_SECONDS, ErrorLog, bugs, log, repeating
 from oddflow.service.worker.pacing import SLICE_SECONDS, Pace

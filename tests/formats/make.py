@@ -16,8 +16,7 @@ import httpx
 import oddflow
 from oddflow.models.model import load
 from oddflow.models.results import Thresholds
-from oddflow.service.bus.messages import HeadBatch, Origin, ScoredBatch, encode
-from oddflow.service.bus.sampling import rows_with_packets
+from oddflow.service.bus.messages import HeadBatch, Origin, ScoredBatch, encode, rows_with_packets
 from oddflow.traffic.heads import Heads
 from tests.packets import RAW, ip, pcap, read, tcp
 from tests.service.doubles import alerts_in

@@ -6,8 +6,7 @@ import numpy as np
 
 from oddflow.incidents.leads import time_of
 from oddflow.models.results import DETECTORS, Results
-from oddflow.service.bus.messages import Origin, RecordBatch, ScoredBatch
-from oddflow.service.bus.sampling import rows_with_packets
+from oddflow.service.bus.messages import Origin, RecordBatch, ScoredBatch, rows_with_packets
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.stream import FlowStream
 from tests.alerts.scenes import stored_incident

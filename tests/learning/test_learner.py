@@ -9,8 +9,8 @@ import pytest
 from oddflow.models import folder
 from oddflow.service.bus.archive import Archive
 from oddflow.service.bus.control import ControlReader, Quota
+from oddflow.service.bus.members import backlog_quota
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.bus.workers import backlog_quota
 from oddflow.service.monitor.feedback import Feedback
 from oddflow.service.monitor.incidents import IncidentManager
 from oddflow.service.monitor.learning.training_job import PLAN, TRAINING_SET

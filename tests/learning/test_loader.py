@@ -10,10 +10,10 @@ from oddflow.errors import ModelError
 from oddflow.models import folder
 from oddflow.service.bus import Message, Queue
 from oddflow.service.bus.archive import Archives
+from oddflow.service.bus.members import ready_workers
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.messages import HeadBatch, Origin, Reply, decode, encode
 from oddflow.service.bus.redis import RedisBus
-from oddflow.service.bus.workers import ready_workers
 from oddflow.service.metrics import Metrics
 from oddflow.service.worker.loader import Loader
 from tests.learning.sidecar import PATIENCE, real_worker, sidecar

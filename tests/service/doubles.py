@@ -14,9 +14,9 @@ import numpy as np
 
 from oddflow.models.card import ModelCard
 from oddflow.models.results import DETECTORS, UNJUDGED, Results, Thresholds
+from oddflow.service.bus.members import LoaderStatus
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.messages import Origin, ScoredBatch
-from oddflow.service.bus.workers import LoaderStatus
 from oddflow.service.gateway.app import answering
 from oddflow.service.gateway.core import Gateway
 from oddflow.service.gateway.limits import Limits

@@ -228,7 +228,7 @@ def test_the_counters_add_up_after_a_client_has_left(site):
         httpx.post(f"{site.gateway.url}/score", content=PCAP_HEADER + odd_packets(ports), timeout=1)
     eventually(lambda: value()("flows_dropped_total") == before("flows_dropped_total") + 300)
     hold.unlink()
-    assert_balanced(after := value())
+    assert_balanced(after := value(), tap=False)
     assert after("flows_waiting") == after("flows_open") == 0
 
 

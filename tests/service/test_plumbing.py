@@ -12,7 +12,7 @@ from oddflow.service.bus import UnavailableError
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.metrics import Metrics
 from oddflow.service.runtime import bugs, repeating, retry
-from oddflow.service.store import DamagedError, JsonStore
+from oddflow.service.state import DamagedError, JsonStore
 from oddflow.settings import SettingsError
 from tests.service.doubles import sample
 from tests.service.processes import wait_until

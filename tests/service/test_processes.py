@@ -2,9 +2,10 @@
 
 import httpx
 
-from oddflow.service.bus.memory import MemoryBus
+from tests.alerts.scenes import HOST, probes
+from tests.packets import RAW, pcap
 from tests.service.deployment import SUSPECT, assert_same, post, score_suspect
-from tests.service.doubles import gateway_on
+from tests.service.doubles import alerts_in
 from tests.service.processes import Role
 
 
@@ -15,11 +16,8 @@ def test_one_process_scores_as_the_command_does(trained_model, tmp_path):
         assert_same(post(serve.url, SUSPECT.read_bytes()), expected)
         assert_same(score_suspect("--url", serve.url), expected)
 
-        # The flows that are still open in a stream reach the monitor at SIGTERM.
-        reply = httpx.post(f"{serve.url}/score?stream=s", content=SUSPECT.read_bytes(), timeout=120)
+        # The flows that are still open in a stream become alerts at SIGTERM.
+        scan = pcap(probes(), RAW)
+        assert not httpx.post(f"{serve.url}/score?stream=s", content=scan).json()["flows"]
         assert serve.terminate() == 0
-    with gateway_on(MemoryBus(), tmp_path) as front:
-        incidents = front.http.get("/alerts").json()["alerts"]
-    odd = {record["flow_id"] for record in expected if record["anomalous"]}
-    still_open = odd - {record["flow_id"] for record in reply.json()["flows"]}
-    assert still_open & {flow["flow_id"] for each in incidents for flow in each["examples"]}
+    assert [alert["src_ip"] for alert in alerts_in(tmp_path)] == [HOST]

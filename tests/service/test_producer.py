@@ -5,6 +5,7 @@ import polars as pl
 from prometheus_client import generate_latest
 
 from oddflow.models.results import Thresholds
+from oddflow.output import ResultSummary
 from oddflow.prefetch import Prefetch
 from oddflow.records import complete
 from oddflow.service.bus import Queue
@@ -12,7 +13,6 @@ from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.messages import Origin, RecordBatch
 from oddflow.service.bus.producer import Checkpoint, Producer, Segment
 from oddflow.service.bus.redis import RedisBus
-from oddflow.service.bus.summary import ResultSummary
 from oddflow.service.metrics import Metrics
 from oddflow.traffic.stream import Summary
 from tests.service.doubles import PortModel, heads_from, sample, worker_on

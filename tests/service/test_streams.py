@@ -37,7 +37,8 @@ def ports_in(*replies):
 
 
 def odd_flows_in_incidents(front):
-    return sum(incident["flows"] for incident in front.http.get("/alerts").json()["alerts"])
+    incidents = front.http.get("/alerts").json()["alerts"]
+    return sum(flow["anomalous"] for incident in incidents for flow in incident["examples"])
 
 
 def odd_flows_stored(state):

@@ -40,10 +40,10 @@ def ports_of(flows):
     return sorted(flows["src_port"].tolist())
 
 
-def assert_balanced(value):
+def assert_balanced(value, tap=True):
     """The equations of docs/tap.md."""
     placed = value("packets_in_flows_total") + value("packets_skipped_total")
-    assert value("packets_total") == placed + value("fragments_waiting")
+    assert value("packets_total") == placed + (value("fragments_waiting") if tap else 0)
     settled = value("results_total") + value("flows_dropped_total")
     assert value("flows_total") == settled + value("flows_open") + value("flows_waiting")
 

@@ -12,7 +12,7 @@ from oddflow.service.bus.messages import Origin
 from oddflow.service.bus.redis import RedisBus
 from oddflow.service.capture.health import WARNINGS
 from oddflow.service.capture.pipe import Pipe
-from oddflow.service.counters import ABANDONED, DEAD_LETTER, LOST, SHED
+from oddflow.service.metrics import ABANDONED, DEAD_LETTER, LOST, SHED
 from oddflow.traffic.reasons import REASONS
 from tests.conftest import ROOT
 from tests.packets import connection, ethernet, read

@@ -19,7 +19,7 @@ from oddflow.service.monitor.flow_log.joining import Joiner
 from oddflow.service.monitor.flow_log.options import FlowLogOptions
 from oddflow.service.monitor.flow_log.segments import NAME, Segment, largest_burst, next_merge
 from oddflow.service.runtime import log, repeating
-from oddflow.service.store import DamagedError, counting_errors
+from oddflow.service.state import DamagedError, counting_errors
 
 FOLDER = "flows"
 FLUSH_SECONDS = 2.0

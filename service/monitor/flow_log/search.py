@@ -14,7 +14,7 @@ from oddflow.addresses import Network, key_range
 from oddflow.errors import LimitError
 from oddflow.service.monitor.flow_log import rows
 from oddflow.service.monitor.flow_log.segments import Segment
-from oddflow.service.store import DamagedError
+from oddflow.service.state import DamagedError
 from oddflow.traffic.protocols import WITH_PORTS
 
 # Past this many rows, a flow that lies in several files is counted in each.

@@ -14,7 +14,7 @@ import polars as pl
 
 from oddflow.files import PRIVATE, check_version, replace_file
 from oddflow.service.monitor.flow_log.rows import FORMAT_VERSION
-from oddflow.service.store import DamagedError
+from oddflow.service.state import DamagedError
 from oddflow.settings import SettingsError
 
 NAME = re.compile(r"(\d+)-(\d+)\.parquet")

@@ -18,7 +18,7 @@ from oddflow.service.monitor.learning.drift import Drift, DriftReport
 from oddflow.service.monitor.learning.options import LearningOptions
 from oddflow.service.monitor.learning.sampling import RollingSample, Slot
 from oddflow.service.runtime import log
-from oddflow.service.store import (
+from oddflow.service.state import (
     Arrays,
     DamagedError,
     counting_errors,

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from oddflow.models.results import UNJUDGED
 from oddflow.service.bus.messages import ScoredBatch
 from oddflow.service.monitor.learning.sampling import by_period
-from oddflow.service.store import Arrays
+from oddflow.service.state import Arrays
 
 PERIODS = 24
 MIN_PERIODS = 8

@@ -15,9 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oddflow.models.encoding.grid import SNAP_BYTES
-from oddflow.service.bus.messages import ScoredBatch
-from oddflow.service.bus.sampling import draws
-from oddflow.service.store import Arrays, group_of, nested
+from oddflow.service.bus.messages import ScoredBatch, draws
+from oddflow.service.state import Arrays, group_of, nested
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.names.credentials import mask_credentials
 from oddflow.traffic.storage import heads_from_arrays, heads_to_arrays

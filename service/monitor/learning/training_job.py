@@ -22,7 +22,7 @@ from oddflow.service.bus.archive import Archive
 from oddflow.service.metrics import Metrics
 from oddflow.service.monitor.learning.training_set import TrainingSet, Trial
 from oddflow.service.runtime import bugs, log
-from oddflow.service.store import DamagedError, JsonStore, counting_errors
+from oddflow.service.state import DamagedError, JsonStore, counting_errors
 
 # In the job's folder:
 TRAINING_SET = "training-set.safetensors"

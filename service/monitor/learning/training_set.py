@@ -13,7 +13,7 @@ from oddflow.behaviour.profiles import Observed
 from oddflow.incidents.review import review
 from oddflow.service.monitor.feedback import Feedback
 from oddflow.service.runtime import log
-from oddflow.service.store import Arrays, group_of, nested, read_arrays, write_arrays
+from oddflow.service.state import Arrays, group_of, nested, read_arrays, write_arrays
 from oddflow.traffic.heads import HEAD_PACKETS, Heads
 from oddflow.traffic.storage import heads_from_arrays, heads_to_arrays
 
