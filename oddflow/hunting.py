@@ -23,6 +23,10 @@ from oddflow.traffic.stream import Summary
 
 GATHERED_ROWS, BATCH_ROWS = 16_384, 200_000
 MAX_INCIDENTS = 20_000  # beyond it, the lowest that were not alerted go
+NO_HOME = (
+    "Most flows have neither end in the home network, so traffic between your own hosts is not "
+    "known as such. Name your subnets with --home-net."
+)
 
 # Scores come before the records that were made after them.
 Traffic = Iterable[Results | pl.DataFrame]
@@ -43,6 +47,7 @@ class Hunt:
     incidents: list[Incident] = field(default_factory=list)  # the highest rank first
     alerts: list[Alert | Digest] = field(default_factory=list)  # as the service would send them
     threshold: float = 0.0
+    notes: list[str] = field(default_factory=list)
     name_of: Callable[[str], str | None] = lambda ip: None
 
 
@@ -66,7 +71,8 @@ def hunt_files(
     )
 
     traffic = scored(reader.read(on_progress=on_progress), judge)
-    return hunt(traffic, knowledge, options), reader.summary()
+    found, summary = hunt(traffic, knowledge, options), reader.summary()
+    return found, replace(summary, notes=(*summary.notes, *found.notes))
 
 
 def scored(batches: Iterable[Batch], judge: Judge | None) -> Traffic:
@@ -123,6 +129,8 @@ def hunt(traffic: Traffic, knowledge: Knowledge | None, options: HuntOptions) ->
         if len(incidents) > 2 * MAX_INCIDENTS:
             incidents = {incident.id: incident for incident in _highest(incidents.values())}
     found.incidents = sorted(_highest(incidents.values()), key=lambda i: (-i.severity_score, i.id))
+    if engine.mostly_external:
+        found.notes.append(NO_HOME)
     return found
 
 

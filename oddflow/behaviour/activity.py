@@ -79,6 +79,7 @@ def locate(rows: pl.DataFrame, home: HomeNet) -> pl.DataFrame:
 class Activity:
     def __init__(self, profiles: Profiles) -> None:
         self.profiles, self.devices = profiles, Devices(profiles.leases)
+        self.records = self.external_records = 0
         self._counts = Previous(["flow_id"], _COUNTS, DAY)
         self._clients = Previous(["client"], ["time_ns", "end_ns"], HOUR)
         self._contacts = Previous(["client", "dest_ip", "proto", "dest_port"], ["time_ns"], HOUR)
@@ -104,6 +105,8 @@ class Activity:
 
     def of_records(self, records: pl.DataFrame) -> pl.DataFrame:
         rows = self._with_increments(self.identify(records))
+        self.records += len(rows)
+        self.external_records += int((rows["direction"] == "external").sum())
         first = c("flows") == 1
         asks = c("lookup") & c("domain").is_not_null()
         rows = self._with_owners(rows).with_columns(

@@ -45,8 +45,9 @@ def registered_domains(names: pl.Series) -> pl.Series:
     )
     domain = tails[1]
     for shorter, tail, longer in zip(tails, tails[1:], tails[2:], strict=False):
-        is_suffix = tail.is_in(suffixes) | (shorter.is_in(wild) & ~tail.is_in(exceptions))
+        is_suffix = tail.is_in(suffixes) | shorter.is_in(wild)
         domain = pl.when(is_suffix).then(pl.coalesce(longer, tail)).otherwise(domain)
+        domain = pl.when(tail.is_in(exceptions)).then(tail).otherwise(domain)
     nameless = tails[0].is_in(_NOT_DELEGATED) | tails[0].str.contains(r"^\d+$|:")
     found = table.select(pl.when(~nameless).then(domain)).to_series()
     return names.replace_strict(distinct["name"], found, default=None, return_dtype=pl.String)

@@ -33,6 +33,7 @@ _NOTE = np.dtype(
 )
 _PORTS, _SUBNET, _HOSTS, _SCATTER, _REPEATS, _OPENED, _RECEIVED, _USED, _POLL = range(9)
 _TICK_SECONDS, _MAX_PAUSE_TICKS = 2, 450
+_OUTSIDE = "240.0.0.1"  # reserved, so on no home network
 _FED = (
     *("port_scan", "sweep", "flood", "distributed_flood", "guessing", "service_down"),
     *("beacon", "beacon_in_groups", "new_peer", "new_service", "internet_probing"),
@@ -65,7 +66,7 @@ def migrate(arrays: Mapping[str, Any]) -> Observed:
         "sweep": of(_SUBNET, _HOSTS, flows=c("all_long"), failed=c("all_long"), at_home=0),
         "flood": of(_REPEATS, flows=c("all_short"), lookups=0, unanswered=0),
         "guessing": of(_REPEATS, flows=pl.min_horizontal(5 * c("all_short"), "all_long")),
-        "distributed_flood": of(_RECEIVED, flows=c("failed_short")),
+        "distributed_flood": of(_RECEIVED, flows=c("failed_short"), sessions=0),
         "beacon": of(_POLL, **polls),
     }
     return Observed(
@@ -94,12 +95,14 @@ def _frame(notes: Any) -> pl.DataFrame:
     port = pl.when(proto.is_in(WITH_PORTS)).then((c("service") % 65536).clip(0, DYNAMIC_PORTS))
     is_peak = c("kind") < _RECEIVED
     client = pl.when(is_peak).then("address").otherwise("source")
-    # A peak does not say where the flows went. It counts at home and outside alike.
-    elsewhere = rows.filter(is_peak).with_columns(outside=True)
-    server = pl.when("outside").then(pl.lit("192.0.2.0")).otherwise("address")
+    # A peak does not say where its flows went, nor a shared service who used it. So the missing end
+    # is taken to be at home, and once more to be outside.
+    is_shared = ~is_peak & c("source").is_in(["0.0.0.0", "::"])
+    elsewhere = rows.filter(is_peak | is_shared).with_columns(outside=True)
+    server = pl.when(c("outside") & is_peak).then(pl.lit(_OUTSIDE)).otherwise("address")
     return pl.concat([rows.with_columns(outside=False), elsewhere]).with_columns(
         client=client,
-        src_ip=client,
+        src_ip=pl.when(c("outside") & is_shared).then(pl.lit(_OUTSIDE)).otherwise(client),
         server=server,
         dest_ip=server,
         domain=pl.lit(None, pl.String),

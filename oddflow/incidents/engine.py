@@ -111,6 +111,12 @@ class Engine:
         return len(self._aggregator.stories)
 
     @property
+    def mostly_external(self) -> bool:
+        """The home network is probably wrong."""
+        activity = self._detectors.activity
+        return activity.external_records > activity.records / 2
+
+    @property
     def waiting(self) -> int:
         """Rows that were added, and are not judged yet."""
         return sum(map(len, [*self._records, *self._scores]))

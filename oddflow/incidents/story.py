@@ -158,7 +158,8 @@ def _summary(told: list[Lead], alike: list[Lead], name_of: Callable[[str], str |
         summary += ", which suggests a common change" if top.is_common else ""
     also = {lead.first.kind: lead for lead in reversed(told) if lead.sent or lead.score >= SERIOUS}
     for lead in sorted(also.values(), key=lambda lead: -lead.score):
-        if lead not in alike and not is_generic(lead.first):
+        is_repeat = is_generic(lead.first) and lead.first.dest_ip in (None, top.first.dest_ip)
+        if lead not in alike and not is_repeat:
             who = "It" if lead.subject == top.subject else called(lead)
             summary += f". {who} also {lead.first.text}"
     return summary

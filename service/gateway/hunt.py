@@ -144,7 +144,7 @@ def _hunt(
             incidents=len(found.incidents),
             threshold=found.threshold,
             model=knowledge.model if knowledge else None,
-            notes=list(read.notes),
+            notes=[*read.notes, *found.notes],
         ),
     )
 

@@ -47,7 +47,7 @@ def test_a_model_folder_scores_as_it_did(stored, expected):
         assert column(flows, name) == column(before, name)
     assert column(flows, "score") == pytest.approx(column(before, "score"), abs=0.02, rel=0.01)
     contents = folder.read(stored / "model")[1]
-    assert contents.habits and contents.calibration.windows
+    assert contents.profiles and contents.calibration.windows
 
 
 def test_a_service_goes_on_with_its_model_baseline_thresholds_and_rules(stored, expected):

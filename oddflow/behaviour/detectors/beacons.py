@@ -16,7 +16,7 @@ from oddflow.behaviour.profiles import Profiles
 from oddflow.traffic.protocols import WITH_PORTS
 
 c = pl.col
-MESSAGE_BYTES, LASTING_SECONDS = 5000, 600
+MESSAGE_BYTES = 5000
 _C2 = "T1071", "Application Layer Protocol"
 _NEXT_STEP = "Find the program that makes these connections, and who owns the other end."
 _SAME_SERVICE = [["peer", "service"], ["network", "domain", "service"]]
@@ -24,7 +24,11 @@ _SAME_SERVICE = [["peer", "service"], ["network", "domain", "service"]]
 _IS_A_SIGN = c("app_proto").ne_missing("ntp") & c("proto").is_in(WITH_PORTS)
 
 
-def _by_timer(kind: str, timing: Timing, where: str = "", weight: pl.Expr | int = 1) -> Detector:
+def _by_timer(
+    kind: str, timing: Timing, lasting_seconds: int, where: str = "", weight: pl.Expr | int = 1
+) -> Detector:
+    """A rhythm that has not yet gone on for `lasting_seconds` counts in proportion."""
+    weight *= (timing.beats * timing.period / lasting_seconds).clip(0, 1)
     # Where there are no names, a host's poll that has moved is known by its period. Two sets of
     # bins overlap, so that no period lies on an edge of both.
     bins = [(2 * timing.period.log(2) + shift).floor() for shift in (0, 0.5)]
@@ -60,14 +64,11 @@ def _with(row: Row) -> str:
     return f"{'from' if row['direction'] == 'inbound' else 'to'} {wording.peer(row)}"
 
 
-FLOW_BEACON = _by_timer("beacon", FLOWS)
-CALL_BEACON = _by_timer("beacon_in_groups", CALLS)
+FLOW_BEACON = _by_timer("beacon", FLOWS, 5)
+CALL_BEACON = _by_timer("beacon_in_groups", CALLS, 5)
 # Inside a connection, streams and apps in use have a rhythm too. They carry more, or end sooner.
 _IS_SMALL = (MESSAGE_BYTES * c("exchanges") / (c("sent") + c("received"))).clip(0, 1)
-_HAS_LASTED = (BURSTS.beats * BURSTS.period / LASTING_SECONDS).clip(0, 1)
-INNER_BEACON = _by_timer(
-    "beacon_in_connection", BURSTS, " inside one connection", _IS_SMALL * _HAS_LASTED
-)
+INNER_BEACON = _by_timer("beacon_in_connection", BURSTS, 600, " inside one connection", _IS_SMALL)
 
 _ALIKE = [*_SAME_SERVICE, ["host", "direction", "service"], ["direction", "service"]]
 _CALLS = Measure(c("flows"), floor=10, scopes=_ALIKE)

@@ -56,7 +56,8 @@ FLOOD = Detector(
     peer="target",
 )
 
-_SOURCES = Measure(c("flows"), floor=50, scopes=[["server"]], grows=False)
+# A busy server has many new clients, and serves them.
+_SOURCES = Measure(c("flows") - 0.95 * c("sessions"), floor=50, scopes=[["server"]], grows=False)
 
 
 def _describe_distributed(row: Row) -> tuple[str, str | None]:
@@ -73,6 +74,7 @@ DISTRIBUTED_FLOOD = Detector(
         ["server"],
         LENGTH_NS,
         lambda profiles: c("new_client") & ~c("background") & ~profiles.knows("client"),
+        lambda _: {"sessions": c("flows") * c("conversed")},
     ),
     measure=_SOURCES,
     score=excess(_SOURCES, factor=10),
