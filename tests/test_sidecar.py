@@ -95,7 +95,7 @@ def test_the_sidecar_learns_a_tap_and_alerts_on_a_scan_a_tunnel_and_a_beacon(tmp
 
     wanted = (
         (SCANNER, WEB, "ports"),
-        (TUNNELLER, RESOLVER, "DNS name"),
+        (TUNNELLER, RESOLVER, "DNS tunnel"),
         (BEACON, CONTROLLER, "every"),
     )
     options = ["--state", state, "--port", 0, "--learn-flows", LEARNED_FLOWS, "--learn-effort", 0.1]

@@ -73,7 +73,7 @@ def test_version_1_habits_feed_the_detectors_that_they_can():
     usual = flows([DAY], "10.0.0.7", "10.0.1.1", 443)
     attacks = scan("10.0.0.8", range(1, 500)), upload("10.0.0.9")
     found = hunted(Knowledge.of(observed, None), usual, *attacks).incidents
-    assert [each.detectors[0] for each in found if each.alerted] == ["fan_out"]
+    assert found[0].detectors == ["fan_out"] and found[0].alerted
     assert not any("upload" in each.detectors for each in found)  # it waits for a new baseline
     for home_net in None, ["192.168.0.0/16"]:
         assert not hunted(Knowledge.of(observed, home_net), usual).incidents
@@ -82,7 +82,9 @@ def test_version_1_habits_feed_the_detectors_that_they_can():
 def test_a_flood_of_keys_is_bounded_and_does_not_push_out_a_beacon(monkeypatch):
     monkeypatch.setattr(tables, "MAX_ROWS", 400)
     table = tables.Table(HOUR * 10**9)
-    table.put(pl.DataFrame({"key": pl.Series([7], dtype=pl.UInt64), "time_ns": 0, "repeated": True}))
+    table.put(
+        pl.DataFrame({"key": pl.Series([7], dtype=pl.UInt64), "time_ns": 0, "repeated": True})
+    )
     keys = pl.int_range(100, 5000, dtype=pl.UInt64, eager=True)
     table.put(pl.DataFrame({"key": keys, "time_ns": 1, "repeated": False}))
     assert len(table.rows) <= 400 and 7 in table.rows["key"]

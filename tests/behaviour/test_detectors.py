@@ -149,9 +149,9 @@ HARMLESS = {
         tls([NOON], HOST, OUTSIDE, "get.test", bytes_toserver=3e7, bytes_toclient=2e9)
     ],
     "a stream": lambda: [
-        tls([NOON], HOST, OUTSIDE, "tv.test", seconds=240, bursts=120, burst_jitter=0.01).with_columns(
-            bytes_toclient=pl.lit(10**8, pl.Int64)
-        )
+        tls(
+            [NOON], HOST, OUTSIDE, "tv.test", seconds=240, bursts=120, burst_jitter=0.01
+        ).with_columns(bytes_toclient=pl.lit(10**8, pl.Int64))
     ],
     "a regular poll of a known site": lambda: [
         tls(beats(RNG, 40, 60, 0, NOON), HOST, "198.51.100.0", next(iter(SITES)))

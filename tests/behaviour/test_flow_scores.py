@@ -19,7 +19,9 @@ def scored(packets, score, cutoff=3):
 
 
 def calls(count, server, port=443):
-    return [p for n in range(count) for p in connection(40000 + n, port, client=HOST, server=server)]
+    return [
+        p for n in range(count) for p in connection(40000 + n, port, client=HOST, server=server)
+    ]
 
 
 def found(*results):

@@ -49,7 +49,11 @@ def test_how_the_input_is_cut_changes_nothing():
 
 
 def test_evidence_about_one_host_is_one_story():
-    steps = scan(HOST, range(1, 300)), flows([NOON + 300], HOST, BACKUP, 22), upload(HOST, NOON + 900)
+    steps = (
+        scan(HOST, range(1, 300)),
+        flows([NOON + 300], HOST, BACKUP, 22),
+        upload(HOST, NOON + 900),
+    )
     [incident] = hunted(known(), *steps).incidents
     assert {"fan_out", "relationship", "upload"} <= set(incident.detectors)
     assert all(word in incident.summary for word in ("scanned", "first time", "sent 200 MB"))

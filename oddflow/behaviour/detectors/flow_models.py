@@ -94,7 +94,7 @@ UPDATED_CLIENT = Detector(
 
 def _describe_odd_probes(row: Row) -> tuple[str, str | None]:
     probes = wording.counted(row["flagged"], f"odd {wording.protocol(row)} flow")
-    return f"sent {probes} that got no answer to {wording.peer(row)}", row["reason"]
+    return f"sent {probes}, unanswered or refused, to {wording.peer(row)}", row["reason"]
 
 
 ODD_PROBES = Detector(

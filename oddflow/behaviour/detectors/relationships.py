@@ -7,7 +7,7 @@ that speaks two protocols.
 import polars as pl
 
 from oddflow.behaviour import wording
-from oddflow.behaviour.activity import INTERNAL
+from oddflow.behaviour.activity import INTERNAL, OUTBOUND
 from oddflow.behaviour.detector import Detector, Role, Row
 from oddflow.behaviour.pairs import PAIRS
 from oddflow.behaviour.profiles import Profiles
@@ -95,7 +95,8 @@ def _new_peer(profiles: Profiles) -> pl.Expr:
     # A connection that was open before the capture began has lost its name.
     may_be_usual = (c("openings") == 0) & profiles.knows("host", "direction", "service")
     is_near = profiles.knows("network", "service")
-    is_known = profiles.knows("peer") | (is_nameless & (is_near | may_be_usual))
+    is_known = profiles.knows("peer") | (OUTBOUND & profiles.knows(peer="server"))
+    is_known |= is_nameless & (is_near | may_be_usual)
     peers = profiles.strangers()
     peers = pl.when(profiles.knows("host")).then(peers).otherwise(profiles.usual_peers)
     return pl.when(~INTERNAL & _TRIED & ~is_known & _is_oriented(profiles)).then(
