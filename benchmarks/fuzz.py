@@ -1,8 +1,8 @@
-"""Fuzzes the readers, the decoder and the flow table: python -m benchmarks.fuzz [SECONDS].
+"""Fuzzes readers, decoder, flow table, namer and grid: python -m benchmarks.fuzz [SECONDS].
 
 atheris cannot see into compiled kernels, and these cannot run uncompiled. So two things guide it:
 the coverage of the Python that reads files, and what the kernels make of an input, such as a new
-reason for a skip, header length or stage of head. Every array access is checked.
+reason for a skip, header length or name. Every array access is checked.
 """
 
 import argparse
@@ -22,14 +22,17 @@ import atheris
 import zstandard
 
 from oddflow.errors import CaptureError, LimitError
+from oddflow.models.encoding import fields, grid
 from oddflow.traffic.compression import Member
 from oddflow.traffic.framing import Framer
 from oddflow.traffic.stream import FlowStream
+from tests.traffic import fuzz_openings
 from tests.traffic import shorthand as p
 from tests.traffic.reading import read, read_on_tap
 from tests.traffic.wrappings import EVERY_FRAME
 
-# An input is a whole file after a zero byte, or a script: this header, then events.
+# An input is a whole file after a zero byte, an opening after OPENING and the number of a seed that
+# says how to send it, or a script: this header, then events.
 HEADER, EVENT = struct.Struct("BB"), struct.Struct("BBB")  # link, limits; pause, repeats, size
 LINKS = sorted({101, *(link for link, _ in EVERY_FRAME.values())})
 PAUSES = (0, 0.001, 1, 2, 61, 121, 5000, -1, -61, -5000)
@@ -40,6 +43,7 @@ LIMITS = [
     for pool in (10**6, 2000, 1)
     for snap in (256, 105, 0)
 ]
+OPENING = 0xFF
 OUTCOMES = 4096
 
 
@@ -67,7 +71,18 @@ def events_in(script: bytes) -> list:
     return events
 
 
+def opening_outcomes(seed: int, message: bytes) -> list:
+    how, port, _ = fuzz_openings.SEEDS[seed % len(fuzz_openings.SEEDS)]
+    frames = fuzz_openings.packets_of(how, port, message, 2000 + len(message) % 8)
+    result = fuzz_openings.check([(at / 1000, frame) for at, frame in enumerate(frames)])
+    labels = result.last.select("app_proto", "name", "ja4", "lease_name", "dns_rcode").rows()
+    found = grid.encode(result.heads)[:, fields.APPLICATION : fields.NAME] != fields.ABSENT
+    return [found.tobytes(), *((how, label[0], *map(bool, label[1:])) for label in labels)]
+
+
 def outcomes(data: bytes) -> list:
+    if len(data) >= HEADER.size and data[0] == OPENING:
+        return opening_outcomes(data[1], data[HEADER.size :])
     if len(data) < HEADER.size or not data[0]:
         with contextlib.suppress(CaptureError, LimitError):
             return list(read(data[1:], max_decompressed_bytes=1 << 20).summary.skipped)
@@ -104,6 +119,7 @@ def seeds() -> list[bytes]:
         *(script(link, [frame]) for link, frame in EVERY_FRAME.values()),
         *(script(101, frames) for frames in (talk, *pieces)),
         *(b"\0" + file for file in files),
+        *(HEADER.pack(OPENING, at) + seed[2] for at, seed in enumerate(fuzz_openings.SEEDS)),
     ]
 
 
