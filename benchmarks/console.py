@@ -1,27 +1,29 @@
 """The console in headless Chromium, against a real `oddflow serve`.
 
 python -m benchmarks.console --model DIR                      times it on a large capture
-python -m benchmarks.console --model DIR --picture FILE.png   draws it on samples/suspect.pcap.gz
+python -m benchmarks.console --model DIR --picture FILE.png   draws an incident
 """
 
 import argparse
 import io
 import shutil
 import statistics
+import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-import httpx
 from PIL import Image
 from playwright.sync_api import expect
 
 from benchmarks.traffic import short_flows
-from tests.console.browser import button, choose, chromium, downloaded, score
+from tests.console.browser import button, choose, chromium, downloaded, link
+from tests.console.intrusion import HOME_NET, LAPTOP, intrusion
 from tests.service.processes import START_SECONDS, Role, wait_until
 
-SUSPECT = Path(__file__).parent.parent / "samples" / "suspect.pcap.gz"
-WINDOW = {"width": 1440, "height": 920}
+TOKEN = "benchmark"
+WINDOW = {"width": 1440, "height": 900}
+SETTLE_SECONDS = 8  # for the last flows to reach the incident and the flow log
 REPEATS = 5
 LOAD_MS = 3_600_000
 # Each is timed in the page, from the event until the frame that shows its result has been drawn.
@@ -61,21 +63,22 @@ def milliseconds(work):
     return 1000 * (time.perf_counter() - start)
 
 
-def time_page(page, url, capture, other):
+def time_page(page, http, capture, other):
     """`other` is a capture like it, of which the model has no score cached."""
 
     def report(step, first, later=None):
         print(f"| {step} | {first:,.0f} | {'' if later is None else f'{later:,.0f}'} |", flush=True)
 
     def post():
-        httpx.post(f"{url}/score", content=other, timeout=None).raise_for_status()
+        http.post("/score", content=other, timeout=None).raise_for_status()
 
     print("| Step | First time, ms | Median of later times, ms |\n|---|---|---|")
-    rows = page.locator(".flow-row")
-    first_rows = milliseconds(lambda: (choose(page, capture), rows.first.wait_for()))
-    rest = milliseconds(lambda: button(page, "Score again").wait_for(timeout=LOAD_MS))
-    report("First rows", first_rows)
-    report(f"Load {page.locator('.toolbar [role=status]').inner_text()}", first_rows + rest)
+    hosts = page.get_by_role("region", name="Incidents")
+    hunted = milliseconds(lambda: (choose(page, capture), hosts.wait_for(timeout=LOAD_MS)))
+    link(page, "All flows").click()
+    rest = milliseconds(lambda: button(page, "Analyse again").wait_for(timeout=LOAD_MS))
+    report("Incidents and hosts", hunted)
+    report(f"Load {page.locator('.toolbar [role=status]').inner_text()}", hunted + rest)
     page.evaluate(TIMER, sort_by("time"))
     for step, (do, undo) in STEPS.items():
         times = [page.evaluate(TIMER, step) for _ in range(REPEATS + 1) for step in (do, undo)][::2]
@@ -86,11 +89,15 @@ def time_page(page, url, capture, other):
     report("For comparison, one `POST /score` with no page", milliseconds(post))
 
 
-def draw_picture(page, path):
-    score(page, SUSPECT)
-    page.locator(".flow-row", has_text="DNS name").first.click()
-    expect(page.locator(".dump").first).to_be_visible()
-    page.mouse.move(0, 0)
+def draw_picture(page, http, tap, path):
+    tap.write(intrusion())
+    tap.flush()
+    query = {"ip": LAPTOP, "detector": "beacon"}
+    wait_until(lambda: http.get("/alerts", params=query).json()["total"], START_SECONDS, 0.5)
+    time.sleep(SETTLE_SECONDS)
+    [incident] = http.get("/alerts", params=query).json()["alerts"]
+    page.goto(f"{http.base_url}/#/incidents/{incident['id']}")
+    expect(page.locator(".rhythm .plot")).to_be_visible()
     # With a palette, the file is a third of the size.
     picture = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
     picture.quantize(method=Image.Quantize.MAXCOVERAGE, kmeans=2).save(path, optimize=True)
@@ -104,20 +111,26 @@ def main() -> None:
     parser.add_argument("--flows", type=int, default=100_000)
     parser.add_argument("--picture", type=Path)
     args = parser.parse_args()
+    options = ["--model", args.model, "--home-net", ",".join(HOME_NET), "--port", 0]
+    options += ["-"] if args.picture else []
+    settings = {"stdin": subprocess.PIPE, "ODDFLOW_TOKEN": TOKEN}
     with (
         tempfile.TemporaryDirectory() as folder,
-        Role("serve", "--model", args.model, "--port", 0, "--state", f"{folder}/state") as server,
+        Role("serve", *options, "--state", f"{folder}/state", **settings) as server,
+        server.client() as http,
         chromium(shutil.which("chromium")) as browser,
     ):
-        wait_until(lambda: httpx.get(f"{server.url}/readyz").is_success, START_SECONDS)
+        http.auth, http.headers["Authorization"] = None, f"Bearer {TOKEN}"
+        wait_until(lambda: http.get("/readyz").is_success, START_SECONDS)
         page = browser.new_page(viewport=WINDOW)
-        page.goto(f"{server.url}/#capture")
+        page.goto(f"{server.url}/#token={TOKEN}")
         if args.picture:
-            draw_picture(page, args.picture)
+            draw_picture(page, http, server.process.stdin, args.picture)
         else:
             capture = Path(folder, "large.pcap")
             capture.write_bytes(b"".join(short_flows(args.flows)))
-            time_page(page, server.url, capture, b"".join(short_flows(args.flows, seed=1)))
+            link(page, "Capture").click()
+            time_page(page, http, capture, b"".join(short_flows(args.flows, seed=1)))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ from oddflow.service.bus.producer import Producer, Segment
 from oddflow.service.gateway.core import Gateway
 from oddflow.service.gateway.jobs import BatchError
 from oddflow.service.gateway.routing import CAPTURE_BODY, problems
-from oddflow.service.gateway.uploads import CLIENT_LEFT, Spool, in_thread, read_upload
+from oddflow.service.gateway.uploads import CLIENT_LEFT, ObjectSpool, Spool, in_thread, read_upload
 from oddflow.service.http import RequestError
 from oddflow.settings import SettingsError
 from oddflow.traffic.heads import Heads
@@ -60,7 +60,7 @@ class HuntSummary(BaseModel):
 class Hunted(BaseModel):
     incidents: list[Incident] = Field(description=f"Highest rank first, up to {MAX_INCIDENTS}.")
     hosts: list[HuntedHost] = Field(description=f"Those at home, by risk, up to {MAX_HOSTS}.")
-    flows: list[dict[str, Any]] = Field(description=f"The first {MAX_FLOWS} to end.")
+    flows: list[dict[str, Any]] = Field(description=f"Up to {MAX_FLOWS}, those of incidents first.")
     summary: HuntSummary
 
 
@@ -137,7 +137,7 @@ def _hunt(
     return Hunted(
         incidents=found.incidents[:MAX_INCIDENTS],
         hosts=overview.hosts(found),
-        flows=flow_dicts(overview.flows),
+        flows=flow_dicts(overview.flows(found)),
         summary=HuntSummary(
             packets=read.packets,
             flows=read.flows,
@@ -165,18 +165,40 @@ def _score(gateway: Gateway, client_left: Callable[[], bool], heads: Heads) -> l
 
 
 class _Overview:
-    """The first flows and the busiest hosts, in bounded memory."""
+    """The flows that matter most and the busiest hosts, in bounded memory."""
 
     def __init__(self, home: HomeNet) -> None:
         self._home = home
-        self.flows = SCHEMA.to_frame()
-        self._totals = host_totals(self.flows, home)
+        self._flows = ObjectSpool[pl.DataFrame]()
+        self._totals = host_totals(SCHEMA.to_frame(), home)
 
     def add(self, records: pl.DataFrame) -> None:
         if len(ended := records.filter(pl.col("state") != "open")):
-            self.flows = pl.concat([self.flows, ended.head(MAX_FLOWS - len(self.flows))])
+            self._flows.append(ended)
             totals = pl.concat([self._totals, host_totals(ended, self._home)])
             self._totals = totals.group_by("ip").sum().top_k(64 * MAX_HOSTS, by="flows")
+
+    def flows(self, found: Hunt) -> pl.DataFrame:
+        """Those of evidence, then others of its hosts, then any. Each pair gets a share."""
+        incidents = found.incidents[:MAX_INCIDENTS]
+        evidence = [each for incident in incidents for each in incident.evidence]
+        pairs = [
+            f"{each.src_ip} {other}" for each in evidence for other in (each.dest_ip, each.name)
+        ]
+        hosts = [ip for incident in incidents for ip in incident.hosts]
+        in_evidence = pl.any_horizontal(
+            pl.format("{} {}", "src_ip", other).is_in(pairs) for other in ("dest_ip", "name")
+        )
+        of_host = pl.any_horizontal(pl.col("src_ip", "dest_ip").is_in(hosts))
+        order = [
+            ~in_evidence.fill_null(False),
+            ~of_host,
+            pl.int_range(pl.len()).over("src_ip", "dest_ip"),
+        ]
+        kept = SCHEMA.to_frame()
+        for flows in self._flows:
+            kept = pl.concat([kept, flows]).sort(order, maintain_order=True).head(MAX_FLOWS)
+        return kept.sort("start_ns")
 
     def hosts(self, found: Hunt) -> list[HuntedHost]:
         of_host: dict[str, list[Incident]] = {}

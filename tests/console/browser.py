@@ -1,5 +1,7 @@
 """Driving the console in headless Chromium."""
 
+import csv
+import io
 from contextlib import contextmanager
 
 from playwright.sync_api import expect, sync_playwright
@@ -14,6 +16,7 @@ FLAGS = [
     "--no-first-run",
 ]
 PATIENCE_MS = 90_000
+MARKUP = "<img src=x onerror=alert(1)>"
 
 
 @contextmanager
@@ -43,7 +46,7 @@ def choose(page, *captures):
 
 def score(page, *captures):
     choose(page, *captures)
-    expect(button(page, "Score again")).to_be_visible()
+    expect(button(page, "Analyse again")).to_be_visible()
 
 
 def downloaded(page, name):
@@ -51,3 +54,25 @@ def downloaded(page, name):
     with page.expect_download() as download:
         button(page, name).click()
     return download.value.suggested_filename, download.value.path().read_bytes()
+
+
+def column(page, name):
+    return page.locator(f".flow-row .{name}")
+
+
+def exported(page):
+    name, content = downloaded(page, "Export CSV")
+    return name, list(csv.DictReader(io.StringIO(content.decode("utf-8-sig"), newline="")))
+
+
+def link(page, name):
+    return page.get_by_role("link", name=name, exact=True)
+
+
+def region(page, name):
+    return page.get_by_role("region", name=name, exact=True)
+
+
+def score_flows(page, *captures):
+    score(page, *captures)
+    link(page, "All flows").click()

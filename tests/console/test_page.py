@@ -1,27 +1,28 @@
-"""The console in a real browser. Any error in its log, or request to elsewhere, fails a test.
+"""The console in a real browser, on a gateway in this process whose scores a test controls."""
 
-One real `oddflow serve` has a token, a trained model and a tap. What needs known scores, or a
-worker that can be held, uses a gateway in this process.
-"""
-
-import csv
-import gzip
-import io
+import json
+import operator
 import re
-import subprocess
-from contextlib import contextmanager
+from dataclasses import replace
 
-import httpx
 import pytest
 from playwright.sync_api import expect
 
 from oddflow.service.bus.memory import MemoryBus
-from tests.conftest import ROOT
-from tests.console.browser import PATIENCE_MS, button, choose, chromium, downloaded, score, sign_in
+from tests.console.browser import (
+    MARKUP,
+    button,
+    choose,
+    column,
+    exported,
+    link,
+    region,
+    score,
+    score_flows,
+)
 from tests.learning.sidecar import sidecar as learning_sidecar
-from tests.packets import ethernet, icmp, ip, pcap, udp
+from tests.packets import CLIENT, RAW, SERVER, connection, ethernet, icmp, ip, pcap, udp
 from tests.service.doubles import (
-    Card,
     alerts_in,
     capture_from,
     gateway_on,
@@ -30,169 +31,7 @@ from tests.service.doubles import (
     scored_from,
     worker_on,
 )
-from tests.service.processes import START_SECONDS, Role, wait_until
-
-SUSPECT = ROOT / "samples" / "suspect.pcap.gz"
-INTRUDER = "192.0.2.66"
-TUNNEL = f"/alerts?ip={INTRUDER}&port=53"
-TOKEN = "t0ken &?#"
-MARKUP = "<img src=x onerror=alert(1)>"
-
-
-@pytest.fixture(scope="module")
-def browser(program):
-    with chromium(program("chromium")) as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def sidecar(trained_model, tmp_path_factory):
-    """A client of a server whose tap has seen the suspect sample."""
-    options = ["--model", trained_model, "--port", 0, "--state", tmp_path_factory.mktemp("state")]
-    with Role("serve", *options, "-", stdin=subprocess.PIPE, ODDFLOW_TOKEN=TOKEN) as server:
-        headers = {"Authorization": f"Bearer {TOKEN}"}
-        with httpx.Client(base_url=server.url, headers=headers, timeout=60) as http:
-            wait_until(lambda: http.get("/readyz").is_success, START_SECONDS)
-            server.process.stdin.write(gzip.decompress(SUSPECT.read_bytes()))
-            server.process.stdin.flush()
-            wait_until(lambda: http.get(TUNNEL).json()["total"], 120)
-            yield http
-
-
-@pytest.fixture
-def visit(browser):
-    @contextmanager
-    def page_at(url, path, statuses=()):
-        """Chromium logs each reply that is an error, so a test names those that it expects."""
-        url, faults = str(url).rstrip("/"), []
-        expected = re.compile(f"status of ({'|'.join(map(str, statuses))}) ")
-
-        def check_log(message):
-            if message.type in ("error", "warning") and not expected.search(message.text):
-                faults.append(message.text)
-
-        def check_request(request):
-            if not request.url.startswith(f"{url}/") or "t0ken" in request.url:
-                faults.append(request.url)
-
-        with browser.new_context(viewport={"width": 1600, "height": 900}) as context:
-            context.set_default_timeout(PATIENCE_MS)
-            context.on("console", check_log)
-            context.on("request", check_request)
-            context.on("weberror", lambda error: faults.append(error.error.stack))
-            page = context.new_page()
-            page.goto(f"{url}/{path}")
-            try:
-                yield page
-            finally:
-                assert not faults
-
-    return page_at
-
-
-def column(page, name):
-    return page.locator(f".flow-row .{name}")
-
-
-def exported(page):
-    name, content = downloaded(page, "Export CSV")
-    return name, list(csv.DictReader(io.StringIO(content.decode("utf-8-sig"), newline="")))
-
-
-def test_a_capture_is_ranked_and_explained_behind_a_token(visit, sidecar):
-    flows = sidecar.post("/score", content=SUSPECT.read_bytes()).json()["flows"]
-    with visit(sidecar.base_url, "#capture", [401]) as page:
-        sign_in(page, "wrong")
-        expect(page.get_by_role("alert")).to_contain_text("not this gateway's token")
-        sign_in(page, TOKEN)
-        expect(page.get_by_role("dialog")).to_be_hidden()
-        score(page, SUSPECT)
-        expect(column(page, "source").first).to_contain_text(INTRUDER)
-        name, rows = exported(page)
-        scores = [(bool(row["anomalous"]), float(row["score"])) for row in rows]
-        assert name == "suspect-flows.csv" and scores == sorted(scores, reverse=True)
-        assert {int(row["flow_id"]) for row in rows} == {flow["flow_id"] for flow in flows}
-
-        page.locator(".flow-row", has_text="DNS name").first.click()
-        panel = page.get_by_label("Details")
-        expect(panel.locator(".reasons")).to_contain_text("DNS name")
-        expect(panel.locator(".verdict")).to_contain_text("gives no odds")
-        panel.locator('.digits [data-heat="4"]').first.hover()
-        expect(panel.locator(".readout")).to_contain_text(re.compile(r"Byte \d+: name"))
-        page.evaluate("delete Navigator.prototype.clipboard")  # as on plain http
-        button(page, "Copy the Wireshark filter").click()
-        search = page.get_by_label("Search flows")
-        search.press("ControlOrMeta+v")
-        expect(search).to_have_value(re.compile(rf"^\(ip.src == {INTRUDER} && udp.srcport"))
-        page.keyboard.press("Escape")
-        expect(panel).to_be_hidden()
-
-        page.get_by_role("link", name="API").click()
-        page.locator("summary", has_text="/explain/recent").click()
-        expect(page.locator("details[open]")).to_contain_text("flow_id")
-        button(page, "Sign out").click()
-        expect(page.get_by_label("Token")).to_be_visible()
-
-
-def test_an_incident_is_found_opened_marked_and_suppressed(visit, sidecar):
-    with visit(sidecar.base_url, "", [401, 409]) as page:
-        sign_in(page, TOKEN)
-        expect(
-            page.get_by_role("img", name="Anomaly rate").locator("[data-some]")
-        ).not_to_have_count(0)
-        expect(page.get_by_role("region", name="Taps")).to_contain_text("Up")
-        column(page, "source").first.click()
-        panel = page.get_by_label("Details")
-        expect(panel.locator(".chip").first).to_be_visible()
-
-        page.keyboard.press("2")
-        page.get_by_label("Search incidents").fill(MARKUP)
-        expect(page.get_by_text("No incident matches")).to_be_visible()
-        page.get_by_label("Search incidents").fill("")
-        page.get_by_label("Address or subnet").fill(f"{INTRUDER}/32")
-        page.get_by_label("Destination port").fill("53")
-        expect(page.locator(".incident")).to_have_count(1)
-        [incident] = sidecar.get(TUNNEL).json()["alerts"]
-        page.locator(".incident").click()
-        panel.locator(".example").first.click()
-        expect(panel.locator('.digits [data-heat="4"]').first).to_be_visible()
-        button(page, "Back to the incident").click()
-        path = f"/alerts/{incident['id']}"
-        assert downloaded(page, "Download pcap")[1] == sidecar.get(f"{path}/pcap").content
-        for label, verdict in [("Confirm", "confirmed"), ("Mark normal", "normal")]:
-            button(page, label).click()
-            expect(button(page, label)).to_have_attribute("aria-pressed", "true")
-            assert sidecar.get(path).json()["verdict"] == verdict
-
-        button(page, "Suppress…").click()
-        page.get_by_label("Comment").fill(MARKUP)
-        button(page, "Suppress").click()
-        expect(page.get_by_role("dialog")).to_be_hidden()
-        [rule] = sidecar.get("/suppressions").json()["suppressions"]
-        assert (rule["src_ip"].split("/")[0], rule["dest_port"]) == (INTRUDER, 53)
-        assert rule["expires"]
-        page.get_by_role("link", name="Tuning").click()
-        expect(page.get_by_role("cell", name=MARKUP)).to_be_visible()
-        button(page, "Delete").click()
-        expect(page.get_by_text("No suppressions")).to_be_visible()
-        assert not sidecar.get("/suppressions").json()["suppressions"]
-
-        page.get_by_role("link", name="Model", exact=True).click()
-        in_use = page.get_by_role("region", name="Model in use")
-        expect(in_use).to_contain_text(sidecar.get("/model").json()["id"])
-        button(page, "Train a candidate").click()
-        page.get_by_role("dialog").get_by_role("button", name="Train a candidate").click()
-        expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("flows")  # too few
-        button(page, "Cancel").click()
-
-        page.set_viewport_size({"width": 360, "height": 640})
-        for tab in page.get_by_role("navigation").get_by_role("link").all():
-            tab.click()
-            expect(tab).to_have_attribute("aria-current", "page")
-            expect(page.locator("main .loading")).to_have_count(0)
-            assert page.evaluate("document.querySelector('main').scrollWidth") <= 360
-            for table in page.locator("main table").all():
-                assert table.evaluate("table => table.offsetWidth") <= 360
+from tests.service.processes import wait_until
 
 
 def test_a_model_is_learned_retrained_activated_and_rolled_back(visit, state, trainer):
@@ -216,8 +55,12 @@ def test_a_model_is_learned_retrained_activated_and_rolled_back(visit, state, tr
         second = trainer.gives("second")
         confirm("Activate")
         expect(in_use).to_have_text(second)
-        confirm("Roll back")
+        button(page, "Roll back").click()  # and meanwhile, in another tab:
+        assert service.post("rollback") == 200
+        page.get_by_role("dialog").get_by_role("button", name="Roll back").click()
+        expect(page.get_by_role("dialog")).to_be_hidden()
         expect(in_use).to_have_text(first)
+        assert service.kept()[:2] == [first, second]
 
 
 def test_flows_are_sorted_filtered_and_exported_as_text(visit, service):
@@ -230,8 +73,8 @@ def test_flows_are_sorted_filtered_and_exported_as_text(visit, service):
     sources = ["10.0.0.9:1050", "10.0.0.10:1020", "[2001:db8::a]:1090", "9.0.0.1"]
     name = f'=1+1;@A1,"{MARKUP}"\n-é.pcap'
     with visit(service().url, "") as page:
-        expect(page.get_by_text("Drop a capture here")).to_be_visible()
-        score(page, (name, pcap(map(ethernet, packets))))
+        expect(page.get_by_text("Drop a capture or a log here")).to_be_visible()
+        score_flows(page, (name, pcap(map(ethernet, packets))))
         expect(page.get_by_role("heading", level=1)).to_contain_text(MARKUP)
 
         def shows(*rows):
@@ -270,7 +113,7 @@ def test_flows_are_sorted_filtered_and_exported_as_text(visit, service):
 
 
 def test_dropped_files_are_one_capture_and_only_rows_in_view_are_made(visit, service):
-    first, second = capture_from(range(10_000, 16_000), 200), capture_from([20_099])
+    first, second = capture_from(range(10_000, 13_200)), capture_from([20_099])
     with visit(service().url, "#tuning") as page:
         page.evaluate(
             """(files) => {
@@ -283,8 +126,9 @@ def test_dropped_files_are_one_capture_and_only_rows_in_view_are_made(visit, ser
             }""",
             [["part10", second.hex()], ["part9", first[:-3].hex()]],
         )
-        expect(button(page, "Score again")).to_be_visible()
-        expect(page.get_by_text("6,000 rows")).to_be_visible()
+        expect(button(page, "Analyse again")).to_be_visible()
+        link(page, "All flows").click()
+        expect(page.get_by_text("3,200 rows")).to_be_visible()
         expect(page.get_by_text("part9 is cut off")).to_be_visible()
         assert page.locator(".flow-row").count() < 50
         button(page, "Source").click()
@@ -315,9 +159,9 @@ def test_the_last_of_a_million_rows_can_be_reached(visit, service):
 def test_an_upload_that_is_given_up_raises_no_alerts(visit, service, model, tmp_path, leaves):
     front = service()
     with visit(front.url, "#capture") as page:
-        expect(page.get_by_text("Drop a capture here")).to_be_visible()
+        expect(page.get_by_text("Drop a capture or a log here")).to_be_visible()
         model.gate.clear()
-        choose(page, ("held.pcap", capture_from(range(10_000, 16_000), 200)))
+        choose(page, ("held.pcap", capture_from(range(10_000, 13_200))))
         wait_until(lambda: model.calls, 60)
         assert sample(front.metrics, "streams_open") == 1
         if leaves:
@@ -333,16 +177,17 @@ def test_an_upload_that_is_given_up_raises_no_alerts(visit, service, model, tmp_
 
 
 def test_the_starter_ranks_without_verdicts_and_a_bad_file_is_named(visit, service, model):
-    model.card = Card(calibrated=False)
+    model.card = replace(model.card, calibrated=False)
     with visit(service().url, "#capture", [400]) as page:
-        score(page, ("first.pcap", capture_from([1010, 1090])))
+        score_flows(page, ("first.pcap", capture_from([1010, 1090])))
         expect(page.get_by_label("Odd only")).to_be_disabled()
         column(page, "source").first.click()
         expect(page.get_by_label("Details")).to_contain_text("No verdict")
         expect(page.get_by_label("Details")).to_contain_text("trained on this network")
         choose(page, ("notes.txt", MARKUP.encode() * 4))
-        expect(page.get_by_role("alert")).to_contain_text("notes.txt: ")
-        expect(page.get_by_text("No flows")).to_be_visible()
+        expect(page.get_by_role("alert")).to_contain_text("notes.txt")
+        choose(page, ("nothing.pcap", b""))
+        expect(page.get_by_role("alert")).to_have_text("nothing.pcap is empty.")
 
 
 def test_moving_the_rate_shows_what_it_would_flag_before_it_is_applied(visit, service):
@@ -361,6 +206,9 @@ def test_moving_the_rate_shows_what_it_would_flag_before_it_is_applied(visit, se
         button(page, "Apply").click()
         expect(page.get_by_text("In use: 0.01%")).to_be_visible()
         assert front.http.get("/thresholds").json()["false_alarm_rate"] == 0.0001
+        link(page, "Capture").click()
+        expect(page.get_by_text("These figures are old")).to_be_visible()
+        page.go_back()
         button(page, "Back to the settings").click()
         expect(figures.first).to_have_text("0.1%")
 
@@ -372,5 +220,111 @@ def test_an_upload_outlasts_an_outage_which_the_page_reports(visit, tmp_path):
         choose(page, ("late.pcap", capture_from([1010, 1090])))
         expect(page.get_by_text("Trying again: ")).to_be_visible()
         with worker_on(bus):
+            link(page, "All flows").click()
             expect(page.get_by_text("2 rows")).to_be_visible()
             expect(page.locator("#outage")).to_be_hidden()
+
+
+def test_all_that_can_be_read_is_shown_and_each_flow_names_its_file(visit, service):
+    def part(ports, at):
+        return pcap([(at, ip(CLIENT, SERVER, udp(port, 9))) for port in ports], RAW)
+
+    # Flow 1001 is scored only when the next file has begun, and it goes on there.
+    files = [
+        ("1.pcap", part([1000, 1001], 0)),
+        ("2.txt", b"Notes on these captures, which are long enough to tell."),
+        ("3.pcap", part([1001, 1002], 1) + b"\xff" * 40),
+        ("4.pcap", part([1003], 9)),
+    ]
+    with visit(service().url, "#capture") as page:
+        score_flows(page, *files)
+        for name in ("2.txt", "3.pcap"):
+            expect(page.locator(".note", has_text=name)).to_be_visible()
+        rows = exported(page)[1]
+        in_files = {int(row["src_port"]): row["file"] for row in rows}
+        assert in_files == {1000: "1.pcap", 1001: "1.pcap", 1002: "3.pcap", 1003: "4.pcap"}
+        assert all(re.fullmatch(r"'\d+", row["flow_id"]) for row in rows)
+        column(page, "source").filter(has_text=":1003").click()
+        expect(page.locator(".copyable")).to_contain_text("udp.srcport == 1003")
+
+
+def test_the_files_of_two_directions_are_merged(visit, service):
+    packets = [
+        (200 * number + step / 100, packet)
+        for number in range(3)
+        for step, packet in enumerate(connection(40_000, seq=9000 * number + 1))
+    ]
+    ways = [[one for one in packets if (one[1][15] == 5) == out] for out in (True, False)]
+    with visit(service().url, "#capture") as page:
+        score_flows(page, ("in.pcap", pcap(ways[1], RAW)), ("out.pcap", pcap(ways[0], RAW)))
+        expect(column(page, "source")).to_have_text([f"{CLIENT}:40000"] * 3)
+        column(page, "source").first.click()
+        expect(page.locator(".copyable")).to_contain_text("frame.time_epoch <")
+
+
+def test_a_log_gives_incidents_and_hosts_and_then_its_flows(visit, service):
+    def flow(port):
+        ends = {"src_ip": CLIENT, "src_port": 40_000, "dest_ip": SERVER, "dest_port": port}
+        time = f"2027-01-02T07:00:00.{port:06}+0000"
+        counts = {"pkts_toserver": 1, "pkts_toclient": 0, "bytes_toserver": 74, "bytes_toclient": 0}
+        about = {"timestamp": time, "event_type": "flow", "flow_id": port, "proto": "TCP"}
+        return json.dumps(
+            about | ends | {"vlan": [42], "flow": counts | {"start": time, "end": time}}
+        )
+
+    with visit(service().url, "#capture") as page:
+        score(page, ("eve.json", "\n".join(map(flow, range(3000, 3500))).encode()))
+        expect(region(page, "Hosts").get_by_role("row").nth(1)).to_contain_text(CLIENT)
+        page.locator(".incident").first.click()
+        expect(region(page, "What happened")).to_contain_text("500")
+        page.get_by_role("heading", level=1).get_by_role("link", name=CLIENT).click()
+        expect(page.get_by_text("500 rows")).to_be_visible()
+        expect(column(page, "vlan").first).to_have_text("42")
+        page.go_back()
+        expect(region(page, "What to check next")).to_be_visible()
+        page.on("dialog", lambda dialog: dialog.dismiss())
+        with page.expect_event("dialog"):
+            page.evaluate("location.reload()")
+
+
+def test_a_flow_that_no_model_can_judge_says_so(visit, service):
+    front = service()
+    [flow] = front.http.post("/score", content=capture_from([1010])).json()["flows"]
+    with visit(front.url, "#capture") as page:
+        page.evaluate(
+            """async (flow) => {
+              const { tapScope } = await import("./static/links.js");
+              (await import("./static/flow.js")).openFlow(tapScope, flow);
+            }""",
+            flow | {"window": 1, "score": None, "anomalous": None},
+        )
+        expect(page.get_by_label("Details")).to_contain_text("Not judged")
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_badges_have_enough_contrast(visit, service, theme):
+    def luminance(colour):
+        linear = (v / 12.92 if v <= 0.04045 else ((v + 0.055) / 1.055) ** 2.4 for v in colour)
+        return sum(map(operator.mul, (0.2126, 0.7152, 0.0722), linear)) + 0.05
+
+    with visit(service().url, "#capture") as page:
+        page.emulate_media(color_scheme=theme)
+        pairs = page.evaluate(
+            """async () => {
+              const { badge } = await import("./static/widgets.js");
+              const options = { willReadFrequently: true };
+              const canvas = new OffscreenCanvas(1, 1).getContext("2d", options);
+              const painted = (...colours) => {
+                for (canvas.fillStyle of colours) canvas.fillRect(0, 0, 1, 1);
+                return [...canvas.getImageData(0, 0, 1, 1).data.slice(0, 3)].map((v) => v / 255);
+              };
+              const behind = getComputedStyle(document.body).backgroundColor;
+              return ["bad", "warn", "good", "info", "plain"].map((tone) => {
+                const style = getComputedStyle(document.body.appendChild(badge("High", tone)));
+                return [painted(style.color), painted(behind, style.backgroundColor)];
+              });
+            }"""
+        )
+    for pair in pairs:
+        darker, lighter = sorted(map(luminance, pair))
+        assert lighter / darker >= 4.5

@@ -5,8 +5,10 @@ from datetime import datetime
 import pytest
 
 from oddflow.service.access import PAGES
+from oddflow.service.gateway import hunt
 from oddflow.service.gateway.page import STATIC
-from tests.packets import CLIENT, SERVER, START, ethernet, ip, pcap, udp
+from tests.alerts.scenes import HOST, probes
+from tests.packets import CLIENT, RAW, SERVER, START, ethernet, ip, pcap, udp
 from tests.service.doubles import capture_from, heads_from, scored_from
 
 
@@ -61,6 +63,13 @@ def test_explaining_waits_its_turn_with_the_uploads(service):
         assert front.http.post("/explain?flow_id=1").status_code == 429
 
 
+def test_a_hunt_that_cannot_give_every_flow_gives_those_of_its_incidents(service, monkeypatch):
+    monkeypatch.setattr(hunt, "MAX_FLOWS", 20)
+    others = [(0, ip(f"10.0.1.{host}", SERVER, udp(2000, 9))) for host in range(30)]
+    found = service().http.post("/hunt", content=pcap(others + probes(at=300), RAW)).json()
+    assert [flow["src_ip"] for flow in found["flows"]] == [HOST] * 20
+
+
 def test_recent_flows_are_counted_listed_and_explained(service):
     front = service()
     front.gateway.monitor.recent.add(scored_from(heads_from([1010, 1090, 1035])))
@@ -80,7 +89,9 @@ def test_the_page_has_only_its_own_files_and_needs_no_token(service):
     for path in ["/", "/docs", *(f"/static/{file.name}" for file in STATIC.iterdir())]:
         reply = http.get(path)
         assert PAGES.fullmatch(path) and reply.is_success, path
-        assert not re.findall(r"https?://(?!www\.w3\.org/|\[)", reply.text), path
+        assert not re.findall(r"https?://(?!www\.w3\.org/|attack\.mitre\.org/|\[)", reply.text), (
+            path
+        )
     assert http.get("/static/main.js").headers["content-type"].startswith("text/javascript")
     assert http.get("/static/routes.py").status_code == 404
     assert http.get("/static/..%2Froutes.py").status_code == 401

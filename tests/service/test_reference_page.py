@@ -1,41 +1,10 @@
 """/docs in a real browser, behind a proxy that adds a path."""
 
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
-import httpx
 from playwright.sync_api import expect
 
 from tests.console.browser import PATIENCE_MS, button, chromium, sign_in
+from tests.console.proxy import proxy_for
 from tests.service.doubles import capture_from
-
-PREFIX = "/tools/oddflow"
-
-
-@contextmanager
-def proxy_for(url):
-    class Forward(BaseHTTPRequestHandler):
-        def do_GET(self):
-            if not self.path.startswith(f"{PREFIX}/"):
-                return self.send_error(404)
-            body = self.rfile.read(int(self.headers.get("content-length", 0)))
-            target = url + self.path.removeprefix(PREFIX)
-            reply = http.request(self.command, target, headers=self.headers.items(), content=body)
-            self.send_response_only(reply.status_code)
-            for header in reply.headers.items():
-                self.send_header(*header)
-            self.end_headers()
-            return self.wfile.write(reply.content)
-
-        do_POST = do_GET
-
-    with httpx.Client(timeout=60) as http, ThreadingHTTPServer(("127.0.0.1", 0), Forward) as proxy:
-        threading.Thread(target=proxy.serve_forever).start()
-        try:
-            yield f"http://127.0.0.1:{proxy.server_port}{PREFIX}"
-        finally:
-            proxy.shutdown()
 
 
 def test_the_reference_explains_chunks_and_scores_a_capture_within_the_policy(service, program):

@@ -22,8 +22,14 @@ export const captureScope = {
   findFlows: async (filter) =>
     Object.entries(filter)
       .filter(([, value]) => value != null)
-      .reduce((kept, [name, value]) => kept.filter(FILTERS[name](`${value}`)), capture.hunt.flows),
+      .reduce((kept, [name, value]) => kept.filter(FILTERS[name](`${value}`)), knownFlows()),
 };
+
+/** A hunt gives only some of the flows, and scoring gives them all in the end. */
+function knownFlows() {
+  const heads = capture.flows.filter((flow) => !flow.window);
+  return heads.length > capture.hunt.flows.length ? heads : capture.hunt.flows;
+}
 
 let order = { by: "score", descending: true };
 let [ranked, shown] = [[], []];

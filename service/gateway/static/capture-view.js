@@ -58,9 +58,9 @@ export function openFiles(files) {
   analyse(files);
 }
 
-function analyse(files) {
+function analyse(files, withoutModel = false) {
   closePanel();
-  loadCapture(files, (waitingFor) => active && show(waitingFor));
+  loadCapture(files, withoutModel, (waitingFor) => active && show(waitingFor));
 }
 
 const onFlows = () => currentRoute().parts[1] === "flows";
@@ -105,7 +105,7 @@ function showHeading() {
     ),
     upload
       ? action("button", "Cancel", () => capture.upload.abort())
-      : action("button", "Analyse again", () => analyse(capture.chosen)),
+      : action("button", "Analyse again", () => analyse(capture.chosen, capture.withoutModel)),
     action("button", "Open other files", () => picker.click()),
   ]);
   const link = (text, path, chosen) =>
@@ -135,24 +135,41 @@ function showNotes() {
   const changed = ["model", "thresholds"].find(differs);
   const partial =
     onFlows() && !capture.summary && !capture.upload && hunt?.summary.flows > flows.length;
-  redraw(notes, [faults, cancelled, changed, partial, summary?.notes, skipped], () => [
-    faults.map((text) => note("bad", text)),
-    cancelled && note("warn", "Cancelled. This is only what was read until then."),
-    changed &&
-      note(
-        "warn",
-        `These figures are old: the ${changed === "model" ? "model" : "false-alarm rate"} has changed. Analyse again for new ones.`,
-      ),
-    partial &&
-      note(
-        "info",
-        `This page holds ${count(flows.length)} of the flows, first those of the incidents' hosts. For all, use `,
-        h("code", "oddflow flows"),
-        ".",
-      ),
-    summary?.notes.map((text) => note("info", withCommands(text))),
-    skipped.length > 0 && note("info", `Packets that joined no flow: ${skipped.join(", ")}`),
-  ]);
+  redraw(
+    notes,
+    [faults, cancelled, changed, partial, hunt?.summary, onFlows(), summary?.notes, skipped],
+    () => [
+      hunt && !onFlows() && baselineNote(hunt.summary.model),
+      faults.map((text) => note("bad", text)),
+      cancelled && note("warn", "Cancelled. This is only what was read until then."),
+      changed &&
+        note(
+          "warn",
+          `These figures are old: the ${changed === "model" ? "model" : "false-alarm rate"} has changed. Analyse again for new ones.`,
+        ),
+      partial &&
+        note(
+          "info",
+          `This page holds ${count(flows.length)} of the flows, first those of the incidents' hosts. For all, use `,
+          h("code", "oddflow flows"),
+          ".",
+        ),
+      summary?.notes.map((text) => note("info", withCommands(text))),
+      skipped.length > 0 && note("info", `Packets that joined no flow: ${skipped.join(", ")}`),
+    ],
+  );
+}
+
+function baselineNote(model) {
+  const { chosen, withoutModel } = capture;
+  const again = (label) => action("button.link", label, () => analyse(chosen, !withoutModel));
+  const text = model
+    ? ["Compared with what is usual on this network. ", again("Leave the model aside")]
+    : [
+        "With no model, the files are their own baseline: what only one host does stands out. ",
+        withoutModel && again("Use the model"),
+      ];
+  return h("p.muted", text);
 }
 
 /** The gateway's notes put commands between backticks. */

@@ -18,11 +18,12 @@ export let capture = null;
 addEventListener("beforeunload", (event) => capture?.flows.length && event.preventDefault());
 
 /** `onChange(waitingFor)` is called at each step, and while the gateway cannot be reached. */
-export async function loadCapture(chosen, onChange) {
+export async function loadCapture(chosen, withoutModel, onChange) {
   capture?.upload?.abort();
   chosen.sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
   const mine = (capture = {
     chosen,
+    withoutModel,
     name: chosen[0].name + (chosen.length > 1 ? ` and ${count(chosen.length - 1)} more` : ""),
     files: chosen.filter((file) => file.size),
     bytes: sum(chosen.map((file) => file.size)),
@@ -45,18 +46,22 @@ export async function loadCapture(chosen, onChange) {
   changed();
 }
 
+const judge = async (model, signal) => ({ model, thresholds: await api("thresholds", { signal }) });
+
 /** Resolves to whether the files may have packets to score. */
 async function hunt(mine, signal, changed) {
   try {
-    mine.hunt = await huntFiles(mine.files, signal, changed);
+    mine.hunt = await huntFiles(mine.files, mine.withoutModel, signal, changed);
   } catch (error) {
     if (signal.aborted || !error.status || error.status === 400) throw error;
     mine.faults.push(error.status === 413 ? TOO_LARGE : `The hunt failed: ${error.message}`);
     return true;
   }
   const { flows, summary } = mine.hunt;
-  if (!summary.packets) mine.flows = flows;
-  return summary.packets > 0;
+  const toScore = summary.packets > 0 && !mine.withoutModel;
+  if (!toScore) mine.flows = flows;
+  if (summary.model) mine.judgedBy = await judge(summary.model, signal);
+  return toScore;
 }
 
 async function score(mine, signal, changed) {
@@ -66,7 +71,7 @@ async function score(mine, signal, changed) {
   mine.sent = 0;
   changed();
   for await (const { flows, summary, reach } of scoreFiles(mine.files, signal, changed)) {
-    mine.judgedBy ??= { model: summary.model, thresholds: await api("thresholds", { signal }) };
+    mine.judgedBy ??= await judge(summary.model, signal);
     signal.throwIfAborted();
     const kept = flows.slice(0, MAX_FLOWS - mine.flows.length);
     for (const flow of kept) mine.flows.push(withSizes(flow, reach));

@@ -117,10 +117,11 @@ export function flowTable({ id, label, onOpen, onSort }) {
     event.preventDefault();
     const now = flows.findIndex((flow) => same(flow, chosen));
     const index = Math.max(0, Math.min(flows.length - 1, now + step));
+    open(flows[index]); // first, because the panel can change the table's height
     const lowest = (index + 1) * ROW_PIXELS - viewPixels();
     const top = Math.min(index * ROW_PIXELS, Math.max(lowest, element.scrollTop * stretch()));
     element.scrollTop = top / stretch();
-    open(flows[index]);
+    draw();
   }
 
   return {

@@ -17,8 +17,8 @@ async function formOf(files) {
   return body;
 }
 
-export const huntFiles = async (files, signal, onWait) =>
-  post("hunt", { body: await formOf(files), signal }, onWait);
+export const huntFiles = async (files, own_baseline, signal, onWait) =>
+  post("hunt", { body: await formOf(files), query: { own_baseline }, signal }, onWait);
 
 /** In one request, which merges the files by time. Nothing, unless all are sound captures. */
 export const scoreTogether = async (files, signal, onWait) =>
