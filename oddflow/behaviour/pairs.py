@@ -11,6 +11,7 @@ c = pl.col
 # Probes from outside, and answers to packets that a stranger sent in a host's name, are no pair.
 _IS_PAIR = (
     ~c("background")
+    & ~c("stray")
     & (c("pkts_toserver") > 0)
     & (c("conversed") | ~INBOUND)
     & (~c("midstream") | (c("pkts_toserver") >= ONE_WAY_PACKETS))

@@ -6,15 +6,14 @@ follows at once, unless the key has been idle for a window's length.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
-from oddflow.behaviour.tables import SECOND, Key, Table, hashed
+from oddflow.behaviour.tables import MINUTE, SECOND, Key, Table, hashed
 
 if TYPE_CHECKING:
     from oddflow.behaviour.profiles import Profiles
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
 TICK_NS = 5 * SECOND  # detectors look at their windows this often
 
 Columns = Mapping[str, pl.Expr]
-Matrix = NDArray[np.int64]
 c = pl.col
 
 
@@ -39,6 +37,7 @@ class Window:
     listed: str | None = (
         None  # a column whose values an incident lists, so that a search finds them
     )
+    strays: int = 0  # so many first flows, if a pause follows them, do not date what comes after
     of_scores: bool = False  # it counts scored heads, and not records
 
 
@@ -102,25 +101,27 @@ class Totals:
             window_ns=c("since") + (time - c("since")).clip(0) // length * length
         )
         opens = rows.select(c("fresh") | (c("window_ns") != c("window_ns").shift())).to_series()
-        sums, maxima = (rows.select(list(names)).to_numpy() for names in (self._sums, self._maxima))
-        running = _running(opens.to_numpy(), sums, maxima)
-        return rows.drop("since", "fresh").with_columns(
-            pl.Series(name, column) for name, column in zip(self.names, running, strict=True)
-        )
+        rows = rows.with_columns(_running_sums(opens, rows.select(list(self._sums))))
+        if strays := self._window.strays:
+            resumes = (c("flows").shift() <= strays) & (time - time.shift() > MINUTE)
+            opens |= rows.select(resumes.fill_null(False)).to_series()
+        maxima = _running_maxima(opens, rows.select(list(self._maxima)))
+        return rows.drop("since", "fresh").with_columns(maxima)
 
 
-def _running(opens: NDArray[np.bool_], sums: Matrix, maxima: Matrix) -> list[Matrix]:
-    """Each column's total or maximum so far, begun again at each row that opens a window."""
-    window = np.cumsum(opens) - 1
-    first = np.flatnonzero(opens)
-    totals = [np.cumsum(column) for column in sums.T]
-    for total, column in zip(totals, sums.T, strict=True):
-        total -= (total[first] - column[first])[window]
-    # Complex numbers compare by their real part first. Measured from the window's first value,
-    # a time keeps its precision.
-    highest = []
-    for column in maxima.T:
-        base = column[first][window]
-        rise = np.maximum.accumulate(window + 1j * (column - base)).imag
-        highest.append(base + rise.astype(np.int64))
-    return [*totals, *highest]
+def _running_sums(opens: pl.Series, values: pl.DataFrame) -> Iterator[pl.Series]:
+    """Each column's total so far, begun again at each row that opens a window."""
+    first, window = opens.arg_true().to_numpy(), opens.cum_sum().to_numpy() - 1
+    for column in values:
+        total = np.cumsum(own := column.to_numpy())
+        yield pl.Series(column.name, total - (total[first] - own[first])[window])
+
+
+def _running_maxima(opens: pl.Series, values: pl.DataFrame) -> Iterator[pl.Series]:
+    first, window = opens.arg_true().to_numpy(), opens.cum_sum().to_numpy() - 1
+    for column in values:
+        # Complex numbers compare by their real part first. Measured from the window's first value,
+        # a time keeps its precision.
+        base = (own := column.to_numpy())[first][window]
+        rise = np.maximum.accumulate(window + 1j * (own - base)).imag
+        yield pl.Series(column.name, base + rise.astype(np.int64))

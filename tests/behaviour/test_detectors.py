@@ -168,6 +168,11 @@ def test_a_harmless_change_gives_no_alert(name):
     assert not hunted(known(), *HARMLESS[name]()).alerts
 
 
+def test_a_scan_of_all_ports_is_no_flood():
+    [incident] = hunted(known(), scan(HOST, range(1, 65536, 3))).incidents
+    assert incident.detectors[0] == "fan_out" and "rate" not in incident.detectors
+
+
 def test_a_service_that_is_down_is_one_low_incident():
     found = hunted(known(), *map(retries, WS))
     [incident] = found.incidents

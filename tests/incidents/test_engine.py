@@ -119,7 +119,9 @@ def test_a_suppressed_domain_silences_only_itself():
 
 
 def test_a_scan_begins_with_its_first_probe_and_not_with_earlier_refusals():
-    refusals = flows(evenly(3, 60, NOON - 1800), HOST, FILES, 445, answered=False)
+    refusals = flows(
+        evenly(3, 60, NOON - 1800), HOST, FILES, np.array([81, 82, 83]), answered=False
+    )
     [incident] = sent(hunted(known(), refusals, scan(HOST, range(1000, 1300))))
     assert f"{incident.first_seen:%T}" == "12:00:00" and len(incident.examples) == 8
 

@@ -41,7 +41,7 @@ FLOOD = Detector(
         "floods",
         PAIR,
         LENGTH_NS,
-        lambda _: ~c("background"),
+        lambda _: ~c("background") & ~c("stray"),
         lambda _: {
             "unanswered": c("packets") * ~c("answered"),
             "lookups": c("flows") * (c("lookup") & c("answered")),
