@@ -20,10 +20,11 @@ def at_home(addresses: pl.Expr, home: HomeNet) -> pl.Expr:
 
 def _test(addresses: pl.Expr, *lists: Sequence[Network]) -> pl.Expr:
     """In the first list and not in the second, or else in the third."""
+    key = pl.col("key")
     inside, excluded, always = (
         pl.any_horizontal(
-            pl.col("key").is_null(),
-            *(pl.col("key").is_between(*map(pl.lit, key_range(network))) for network in networks),
+            key.is_null(),
+            *(key.is_between(pl.lit(low), pl.lit(high)) for low, high in map(key_range, networks)),
         )
         for networks in lists
     )

@@ -86,9 +86,11 @@ class Baseline:
             return
         records, self._waiting = pl.concat(self._waiting), []
         ends = pl.concat([pl.Series([self._last_ns], dtype=pl.Int64), records["time_ns"]]).diff()
-        self._seconds += ends.filter(ends.is_between(0, MAX_PAUSE_NS)).sum() / SECOND
+        self._seconds += int(ends.filter(ends.is_between(0, MAX_PAUSE_NS)).sum()) / SECOND
         self._last_ns = records["time_ns"][-1]
-        rows = self._activity.of_records(on_ticks(records)).with_columns(rule=pl.lit(None, str))
+        rows = self._activity.of_records(on_ticks(records)).with_columns(
+            rule=pl.lit(None, pl.String)
+        )
         self._add_contacts(rows)
         for window, totals in self._windows.items():
             measures = [d.measure for d in DETECTORS if d.window is window and d.measure]

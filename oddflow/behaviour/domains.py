@@ -35,8 +35,8 @@ def registered_domains(names: pl.Series) -> pl.Series:
     distinct = names.drop_nulls().unique().alias("name").to_frame()
     labels = pl.col("labels")
     # tails[n] has a name's last n + 1 labels. The list's longest rule has 7.
-    depth = min(distinct["name"].str.count_matches(".", literal=True).max() or 0, 7) + 1  # type: ignore[operator,type-var]
-    tails = [pl.col(f"tail{count}") for count in range(int(depth) + 1)]  # type: ignore[arg-type]
+    dots = distinct.select(pl.col("name").str.count_matches(".", literal=True).max()).item() or 0
+    tails = [pl.col(f"tail{count}") for count in range(min(dots, 7) + 2)]
     table = distinct.with_columns(labels=pl.col("name").str.split(".")).with_columns(
         pl.when(labels.list.len() > count)
         .then(labels.list.tail(count + 1).list.join("."))

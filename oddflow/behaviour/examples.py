@@ -88,7 +88,7 @@ def examples(rows: pl.DataFrame) -> list[dict[str, Any]]:
     if "pkts_toserver" not in rows or "flow_score" in rows:
         flows = [{k: v for k, v in flow.items() if k not in _OF_A_RECORD} for flow in flows]
     if "flow_score" not in rows:
-        unscored = {
+        unscored: dict[str, Any] = {
             "score": None,
             "anomalous": None,
             "scores": dict.fromkeys(DETECTORS),

@@ -30,13 +30,13 @@ class Timing:
 
     def sums(self, gaps: pl.Expr, difference: pl.Expr, seconds: pl.Expr) -> dict[str, pl.Expr]:
         """For a row that adds so many gaps, of this length and mean difference."""
-        density = sum(
+        density = pl.sum_horizontal(
             share / mean * (-difference / mean).exp() for share, mean in (_EXACT, _JITTERED)
         )
         gaps = pl.when(seconds >= MIN_PERIOD_SECONDS).then(gaps)
         beats = gaps * (difference < REGULAR)
         return {
-            f"{self.name}_odds": (gaps * (_DISTURBED + density).log10() * PARTS).fill_nan(0),  # type: ignore[attr-defined]
+            f"{self.name}_odds": (gaps * (_DISTURBED + density).log10() * PARTS).fill_nan(0),
             f"{self.name}_beats": beats,
             f"{self.name}_log_gaps": (beats * seconds.log() * PARTS).fill_nan(0),
         }

@@ -70,8 +70,8 @@ class Profiles:
         self._with_probes = contacts
         self.contacts = self._usual = contacts.filter(c("served") | ~INBOUND)
         if shared_only:
-            has_company = c("host").n_unique().over("peer", "service") > 1
-            self._usual = self.contacts.filter(has_company)
+            is_shared = c("host").n_unique().over("peer", "service") > 1
+            self._usual = self.contacts.filter(is_shared)
         self._lookups: dict[Any, pl.Expr] = {}
         peers = self.contacts.group_by("host").agg(c("peer").filter(~INTERNAL).n_unique())
         self.hosts = self.contacts.filter(~c("background"))["host"].n_unique()
@@ -115,10 +115,12 @@ class Profiles:
 
         return self._cached("peers_of_server", make)
 
-    def strangers(self) -> pl.Expr:
+    def peers_of_host(self) -> pl.Expr:
         """How many peers this row's host had in its direction, with those that only probed it."""
         by, peers = ("host", "direction"), c("peer").n_unique()
-        return self._cached("strangers", lambda: _lookup(self._with_probes, by, peers).fill_null(0))
+        return self._cached(
+            "peers_of_host", lambda: _lookup(self._with_probes, by, peers).fill_null(0)
+        )
 
     def owner(self) -> pl.Expr:
         def make() -> pl.Expr:

@@ -27,7 +27,7 @@ from oddflow.incidents.story import MAX_HOSTS, MAX_LISTED, Story
 IDLE_NS = HOUR  # an incident whose first lead has been quiet so long takes no new ones
 MAX_OPEN_LEADS = 50_000  # beyond it, the weakest half close
 MAX_LEADS = 128  # of one incident
-MIN_COMPANY, COMPANY_SHARE = 3, 0.1  # so many hosts, and this share of all, make a change common
+MIN_COMMON, COMMON_SHARE = 3, 0.1  # so many hosts, and this share of all, make a change common
 
 Event = tuple[str, str]  # a peer and a service
 
@@ -56,24 +56,24 @@ class Aggregator:
         lead = self._lead_for(evidence, now, detection.row["window_ns"])
         before = [lead.count(name) for name in COUNTS]
         lead.add(detection, evidence)
-        company = self._company(lead, evidence, now)
+        alike = self._alike(lead, evidence, now)
         rescored = [lead]
-        if len(company) >= max(MIN_COMPANY, COMPANY_SHARE * self.network_hosts):
-            rescored += [other for other in company if other.company < len(company) // 1.25]
+        if len(alike) >= max(MIN_COMMON, COMMON_SHARE * self.network_hosts):
+            rescored += [other for other in alike if other.prevalence < len(alike) // 1.25]
             for each in rescored:
-                each.company = max(each.company, len(company))
+                each.prevalence = max(each.prevalence, len(alike))
         for each in rescored:
             each.rescore(self.noise)
         left = self._stories.get(lead)
-        story = self._place(lead, company, now)
+        story = self._place(lead, alike, now)
         added = (max(lead.count(name) - old, 0) for name, old in zip(COUNTS, before, strict=True))
         if not is_generic(lead.first) or story.leads == [lead]:
             story.add_traffic(detection.row["last_ns"], added)
         _list(story, detection)
         changed = [story, left, *map(self._stories.get, rescored)]
         stories = [each for each in dict.fromkeys(changed) if each]
-        for each in stories:
-            each.rerank()
+        for one in stories:
+            one.rerank()
         if len(story.leads) > MAX_LEADS:
             self._close(story.leads.pop())
         return stories
@@ -101,7 +101,7 @@ class Aggregator:
             lead.evidence[each.key], lead.active_ns = each, max(lead.active_ns, times[1])
             lead.sent |= each.sent
             lead.ends_ns = max(lead.ends_ns, times[0] + detector_of(each).window.length_ns)
-            self._company(lead, each, times[1])
+            self._alike(lead, each, times[1])
         if not leads:
             return None
         story.leads = list(leads.values())
@@ -125,7 +125,7 @@ class Aggregator:
             lead = self._leads[key] = Lead(*key, now, now)
         return lead
 
-    def _company(self, lead: Lead, evidence: Evidence, now: int) -> list[Lead]:
+    def _alike(self, lead: Lead, evidence: Evidence, now: int) -> list[Lead]:
         """The leads that began with this peer and service within hours of each other."""
         if not evidence.peer:
             return []
@@ -135,7 +135,7 @@ class Aggregator:
         near = (other for other in leads if abs(other.began_ns - lead.began_ns) < 4 * IDLE_NS)
         return list({other.subject: other for other in near}.values())
 
-    def _place(self, lead: Lead, company: list[Lead], now: int) -> Story:
+    def _place(self, lead: Lead, alike: list[Lead], now: int) -> Story:
         def takes_leads(story: Story | None) -> bool:
             if story is None or story.verdict:
                 return False
@@ -143,8 +143,8 @@ class Aggregator:
             return abs(now - top.active_ns) <= IDLE_NS and now - top.began_ns < DAY
 
         own = self._stories.get(lead)
-        titled = (self._stories.get(other) for other in company if other is not lead)
-        shared = [s for s in titled if s and takes_leads(s) and s.leads[0] in company]
+        titled = (self._stories.get(other) for other in alike if other is not lead)
+        shared = [s for s in titled if s and takes_leads(s) and s.leads[0] in alike]
         if own and (not shared or own in shared or lead.sent or own.leads[0] is lead):
             return own
         if own:

@@ -67,7 +67,7 @@ class Knowledge:
         """With no baseline, only blatant scans, floods and guessing are found. With no home
         network, that of the baseline counts.
         """
-        home = HomeNet(home_net or (observed and observed.home_net))
+        home = HomeNet(home_net or (observed.home_net if observed else None))
         if observed is None or not observed.kinds:
             return Knowledge(Profiles(Observed(), home), Calibration({}, LEARNING_THRESHOLD), model)
         return Knowledge(Profiles(observed, home), calibrate(observed, home), model)
@@ -193,7 +193,7 @@ class Engine:
         return update
 
     def _decide(self, now: int, update: Update, everything: bool = False) -> dict[Story, None]:
-        decided = {}
+        decided: dict[Story, None] = {}
         for story, occasion in self._policy.decide(now, everything):
             decided[story] = None
             if occasion:
@@ -211,7 +211,7 @@ class Engine:
     def _rule_of(self, flows: pl.DataFrame) -> pl.Series:
         rules = sorted(self.rules, key=lambda rule: rule.detector is not None)
         for_any_detector = [replace(rule, detector=None) for rule in rules]
-        return first_matches(for_any_detector, flows.with_columns(detector=pl.lit(None, str)))
+        return first_matches(for_any_detector, flows.with_columns(detector=pl.lit(None, pl.String)))
 
     def _unsuppressed(self, found: list[Detection], update: Update) -> list[Detection]:
         """A window's flows all match the same rule, so its latest flow stands for them."""

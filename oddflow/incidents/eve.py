@@ -36,7 +36,7 @@ def eve_event(alert: Alert | Digest, sensor: str = "", console_url: str = "") ->
     technique = [incident.technique] if incident.technique else []
     facts = incident.model_dump(mode="json", exclude={"evidence", "timeline", "examples"})
     singles = ("summary", "flows", "first_seen", "direction", "origin", "severity_score", "score")
-    metadata = {
+    metadata: dict[str, Iterable[Any]] = {
         "incident": [incident.id],
         "occasion": [alert.occasion],
         **{name: [facts[name]] for name in (*singles, "bytes_toserver", "bytes_toclient")},
@@ -84,7 +84,7 @@ def without_names(incident: Incident, own_names: Iterable[str]) -> Incident:
 
 def _digest(digest: Digest, sensor: str, console_url: str) -> Event:
     count = len(digest.summaries)
-    metadata = {
+    metadata: dict[str, Iterable[Any]] = {
         "occasion": ["digest"],
         "summary": [f"{count:,} more incident{'s' * (count > 1)} passed the day's ceiling"],
         "incident": list(digest.summaries)[:MAX_DIGESTED],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -97,3 +98,8 @@ class Incident(BaseModel):
     verdict: Verdict | None = None
     model: str
     examples: list[dict[str, Any]] = Field(description="Up to 8 flows, the most telling first.")
+
+    @property
+    def parts(self) -> Sequence[Evidence | Incident]:
+        """Its evidence. An incident of format 1 has none, and stands for itself."""
+        return self.evidence or (self,)

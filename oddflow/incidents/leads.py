@@ -34,7 +34,7 @@ class Lead:
     evidence: dict[str, Evidence] = field(default_factory=dict)  # by its `key`
     examples: dict[tuple[int, int], dict[str, Any]] = field(default_factory=dict)
     score: float = 0.0
-    company: int = 1  # hosts that began the same at about the same time
+    prevalence: int = 1  # hosts that began the same at about the same time
     sent: bool = False
     _counted: dict[str, tuple[int, tuple[int, ...]]] = field(default_factory=dict)
 
@@ -95,12 +95,12 @@ class Lead:
     def is_common(self) -> bool:
         """Several hosts made the same change, and not to a service that the network never used."""
         kinds = {each.kind for each in self.evidence.values()}
-        return self.company > 1 and "new_service" not in kinds
+        return self.prevalence > 1 and "new_service" not in kinds
 
     def rescore(self, noise: dict[str, float]) -> None:
         """`noise` is how much too high each group's leads were in the baseline's replay."""
         best: dict[str, float] = {}
-        share = 1 / (1 + math.log2(self.company)) if self.is_common else 1
+        share = 1 / (1 + math.log2(self.prevalence)) if self.is_common else 1
         for each in self.evidence.values():
             detector = detector_of(each)
             score = each.score * (share if detector.role in (Role.CHANGE, Role.CONTEXT) else 1)

@@ -74,7 +74,7 @@ class Policy:
 
     def mute(self, incident: Incident, now: int, muted: bool) -> None:
         """The week counts from the verdict."""
-        for each in incident.evidence or [incident]:
+        for each in incident.parts:
             self.memory.muted.pop(key := _mute_key(each), None)
             if muted:
                 self.memory.muted[key] = now + MUTED_NS, incident.severity_score

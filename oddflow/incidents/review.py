@@ -68,7 +68,7 @@ def review(observed: Observed, confirmed: Sequence[Incident] = ()) -> Review:
     ]
     blatant = sorted(blatant, key=lambda each: -each.score)[:MAX_LEFT_OUT]
     attacks = [_flows_of(each, 0) for each in blatant]
-    attacks += [_flows_of(each, MARGIN_NS) for one in confirmed for each in one.evidence or [one]]
+    attacks += [_flows_of(each, MARGIN_NS) for one in confirmed for each in one.parts]
     is_attack = pl.any_horizontal(c("src_ip").is_null(), *attacks)
     kept = observed.where(~is_attack)
 

@@ -114,7 +114,9 @@ class Story:
             not_alerted=None if self.sent_rank else self.not_alerted,
             verdict=self.verdict,
             examples=[flows[key] for key in _distinct(chain(*turns), MAX_EXAMPLES)],
-            **{name: _total(told, name) for name in COUNTS},
+            flows=_total(told, "flows"),
+            bytes_toserver=_total(told, "bytes_toserver"),
+            bytes_toclient=_total(told, "bytes_toclient"),
             **context,
         )
 

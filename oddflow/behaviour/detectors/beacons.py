@@ -13,6 +13,7 @@ from oddflow.behaviour.detector import Detector, Measure, Role, Row, excess
 from oddflow.behaviour.pairs import PAIRS
 from oddflow.behaviour.periodicity import BURSTS, CALLS, FLOWS, Timing
 from oddflow.behaviour.profiles import Profiles
+from oddflow.behaviour.tables import Key
 from oddflow.traffic.protocols import WITH_PORTS
 
 c = pl.col
@@ -32,7 +33,7 @@ def _by_timer(
     # Where there are no names, a host's poll that has moved is known by its period. Two sets of
     # bins overlap, so that no period lies on an edge of both.
     bins = [(2 * timing.period.log(2) + shift).floor() for shift in (0, 0.5)]
-    moved = [["host", "domain", "service", each] for each in bins]
+    moved: list[Key] = [["host", "domain", "service", each] for each in bins]
     beats = Measure(
         timing.beats, floor=1, scopes=[*_SAME_SERVICE, *moved], fallbacks=[["host", "peer"]]
     )

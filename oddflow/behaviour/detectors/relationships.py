@@ -97,7 +97,7 @@ def _new_peer(profiles: Profiles) -> pl.Expr:
     is_near = profiles.knows("network", "service")
     is_known = profiles.knows("peer") | (OUTBOUND & profiles.knows(peer="server"))
     is_known |= is_nameless & (is_near | may_be_usual)
-    peers = profiles.strangers()
+    peers = profiles.peers_of_host()
     peers = pl.when(profiles.knows("host")).then(peers).otherwise(profiles.usual_peers)
     return pl.when(~INTERNAL & _TRIED & ~is_known & _is_oriented(profiles)).then(
         3.5 - (1 + peers).log10()
