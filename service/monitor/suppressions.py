@@ -156,7 +156,9 @@ class Suppressions:
 
     def _describe(self, rule: Rule) -> Suppression:
         name = self.public_id(rule.id)
-        fields = rule.fields() | {"source": "file" if rule.id in self._from_file else "api"}
+        fields: dict[str, Any] = rule.fields() | {
+            "source": "file" if rule.id in self._from_file else "api"
+        }
         return Suppression(id=name, suppressed=self._counts[name], **fields)
 
 
