@@ -51,10 +51,8 @@ def _difference(first: Grids, second: Grids) -> Floats:
 
 def _credit_resets(tokens: Grids, oddness: Floats) -> None:
     """A reset has no window and no options, so what is odd in those is the reset itself."""
-    rows, odd = (
-        grids[:, : HEAD_PACKETS * f.COLUMNS].reshape(-1, HEAD_PACKETS, f.COLUMNS)
-        for grids in (tokens, oddness)
-    )
+    rows = tokens.reshape(-1, f.ROWS, f.COLUMNS)[:, :HEAD_PACKETS]
+    odd = oddness.reshape(-1, f.ROWS, f.COLUMNS)[:, :HEAD_PACKETS]
     is_reset = rows[..., f.TCP_FLAGS] & RST > 0
     for column in (f.WINDOW, f.OPTIONS):
         follows = is_reset & (rows[..., column] == 0)

@@ -102,7 +102,8 @@ class Neighbours:
             return np.full_like(grids, ABSENT)
         first, repeats = distinct_rows(grids)
         indices = self._nearest(grids[first], 1, STEP, self._own_distances)[1]
-        return self.grids.take(indices[repeats, 0], axis=0)
+        likeliest: Grids = self.grids.take(indices[repeats, 0], axis=0)
+        return likeliest
 
     @cached_property
     def _own_distances(self) -> NDArray[np.int32]:

@@ -7,6 +7,7 @@ import ssl
 import subprocess
 from collections import defaultdict
 from contextlib import suppress
+from itertools import count
 
 import numpy as np
 import pytest
@@ -31,6 +32,7 @@ NAMES = {
     kind: [f"{kind}-{number:03}.oddflow.test" for number in range(CONNECTIONS)]
     for kind in ("tls", "quic")
 }
+LONG_HEADER = 0x80
 LOOPBACK = "127.0.0.1"
 FETCH = """urls => Promise.all(urls.map(url => fetch(url, {mode: "no-cors"}).then(() => 1)))"""
 
@@ -53,13 +55,16 @@ class RecordingQuicServer(QuicServer):
         configuration.load_cert_chain(certificate, key)
         super().__init__(configuration=configuration, create_protocol=Http3)
         self.packets = defaultdict(list)  # by the client's port
+        self.openers = set()
 
     def connection_made(self, transport):
-        self._socket = transport
+        self._socket, self.get_extra_info = transport, transport.get_extra_info
         super().connection_made(self)
 
     def datagram_received(self, data, address):
         self.packets[address[1]].append(udp(data, address[1], 443))
+        if data[0] & LONG_HEADER:
+            self.openers.add(address[1])
         super().datagram_received(data, address)
 
     def sendto(self, data, address):
@@ -71,11 +76,12 @@ class RecordingTlsServer:
     def __init__(self, certificate, key):
         self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self._context.load_cert_chain(certificate, key)
-        self.packets = {}
+        self.packets, self._ports = {}, count(2000)  # the system may use a port twice
 
     async def answer(self, reader, writer):
         incoming, outgoing, hello, reply = ssl.MemoryBIO(), ssl.MemoryBIO(), b"", b""
         tls = self._context.wrap_bio(incoming, outgoing, server_side=True)
+        port = next(self._ports)
         while data := await reader.read(1 << 16):
             incoming.write(data)
             with suppress(ssl.SSLWantReadError):
@@ -84,7 +90,6 @@ class RecordingTlsServer:
             writer.write(sent := outgoing.read())
             if not reply:
                 hello, reply = hello + data, sent[:SEGMENT_BYTES]
-                port = writer.get_extra_info("peername")[1]
                 self.packets[port] = o.segments(o.cut(hello, SEGMENT_BYTES), reply, port)
         writer.close()
 
@@ -119,7 +124,9 @@ async def browse(chromium, certificate, key):
         await browser.close()
     listener.close()
     socket.close()
-    return {"tls": over_tls.packets, "quic": over_quic.packets}
+    # When replies are slow, Chromium tries another port, which opens no connection.
+    opened = {port: over_quic.packets[port] for port in over_quic.openers}
+    return {"tls": over_tls.packets, "quic": opened}
 
 
 @pytest.fixture(scope="module")
