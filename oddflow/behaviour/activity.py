@@ -151,7 +151,7 @@ class Activity:
     def _with_owners(self, rows: pl.DataFrame) -> pl.DataFrame:
         """For a client that the baseline does not know, when the service's one user last spoke."""
         rows = rows.with_columns(owner=self.profiles.owner()).with_row_index("row")
-        strangers = rows.filter(c("owner").is_not_null(), ~self.profiles.knows("client"))
+        strangers = rows.filter(c("owner").is_not_null(), self.profiles.is_stranger())
         if strangers.is_empty():
             return rows.drop("row").with_columns(owner_heard_ns=pl.lit(None, pl.Int64))
         spoke = rows.select("row", "end_ns", key=hashed(["client"]))

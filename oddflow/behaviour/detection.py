@@ -99,7 +99,7 @@ def detect_stored(observed: Observed, profiles: Profiles) -> list[Detection]:
                 time_ns="last_ns", window_ns="first_ns", flows_before=0, owner=profiles.owner()
             )
             # Who spoke when is not kept, so any stranger may be a host with a new address.
-            stranger = c("owner").is_not_null() & ~profiles.knows("client")
+            stranger = c("owner").is_not_null() & profiles.is_stranger()
             rows = rows.with_columns(owner_heard_ns=pl.when(stranger).then(0))
             detectors = _running(window, profiles)
             rows = _scored(detectors, rows.sort("last_ns", "flow_id"), profiles)

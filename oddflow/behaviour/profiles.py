@@ -74,7 +74,10 @@ class Profiles:
             self._usual = self.contacts.filter(is_shared)
         self._lookups: dict[Any, pl.Expr] = {}
         peers = self.contacts.group_by("host").agg(c("peer").filter(~INTERNAL).n_unique())
-        self.hosts = self.contacts.filter(~c("background"))["host"].n_unique()
+        servers = c("server").filter(INTERNAL, "served")
+        self.hosts = (
+            self.contacts.filter(~c("background")).select(c("host").append(servers)).n_unique()
+        )
         self.usual_peers = peers["peer"].median() or 0
 
     def has_fed(self, detector: Detector) -> bool:
@@ -97,6 +100,10 @@ class Profiles:
             return hashed(ours).is_in(keys.implode())
 
         return self._cached((theirs, ours, where), make)
+
+    def is_stranger(self) -> pl.Expr:
+        """The baseline saw this row's client neither call nor serve."""
+        return ~self.knows("client") & ~self.knows(server="client", where="served")
 
     def count(self, column: str, by: Sequence[str], where: str | None = None) -> pl.Expr:
         """How many values the column had, in contacts with this row's values in `by`."""

@@ -7,7 +7,7 @@ import pytest
 from oddflow.behaviour.domains import registered_domains
 from oddflow.incidents.engine import Knowledge
 from oddflow.traffic.protocols import ICMP, UDP
-from tests.behaviour.flows import HOUR, beats, evenly, flows, hunted, together
+from tests.behaviour.flows import HOUR, beats, evenly, flows, hunted, learn, together
 from tests.behaviour.site import (
     ADMIN,
     BACKUP,
@@ -166,6 +166,21 @@ HARMLESS = {
 @pytest.mark.parametrize("name", HARMLESS)
 def test_a_harmless_change_gives_no_alert(name):
     assert not hunted(known(), *HARMLESS[name]()).alerts
+
+
+@pytest.mark.parametrize("port", [502, 4444])
+def test_on_a_plant_network_a_controller_that_calls_another_alerts(port):
+    units = [f"10.1.0.{number}" for number in range(1, 7)]
+    plant = learn(together(*(flows(evenly(80, 800), "10.1.0.100", unit, 502) for unit in units)))
+    [incident] = hunted(plant, flows([NOON], units[0], units[1], port)).incidents
+    assert incident.alerted and "new_device" not in incident.detectors
+
+
+def test_a_renumbered_poller_is_no_sweep():
+    def polls(start, poller):
+        return flows(evenly(400, 600, start), poller, ("10.1.0.1", np.arange(400) % 100), 161, UDP)
+
+    assert not hunted(learn(polls(0, "10.0.0.4")), polls(NOON, "10.0.0.44")).alerts
 
 
 def test_a_scan_of_all_ports_is_no_flood():

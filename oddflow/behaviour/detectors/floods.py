@@ -73,7 +73,7 @@ DISTRIBUTED_FLOOD = Detector(
         "distributed_floods",
         ["server"],
         LENGTH_NS,
-        lambda profiles: c("new_client") & ~c("background") & ~profiles.knows("client"),
+        lambda profiles: c("new_client") & ~c("background") & profiles.is_stranger(),
         lambda _: {"sessions": c("flows") * c("conversed")},
     ),
     measure=_SOURCES,

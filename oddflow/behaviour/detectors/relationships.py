@@ -148,7 +148,7 @@ NEW_DEVICE = Detector(
     window=PAIRS,
     # IPv6 hosts take new addresses every day.
     score=lambda profiles: pl.when(
-        INTERNAL & ~profiles.knows("client") & ~_IS_RENUMBERED & ~c("src_ip").str.contains(":")
+        INTERNAL & profiles.is_stranger() & ~_IS_RENUMBERED & ~c("src_ip").str.contains(":")
     ).then(2.0),
     describe=lambda row: ("is a new device", "the baseline never saw it"),
     next_step="Check that the device belongs on this network.",

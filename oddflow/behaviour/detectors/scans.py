@@ -18,7 +18,7 @@ _DISCOVERY = "T1046", "Network Service Discovery"
 def _tries(profiles: Profiles) -> pl.Expr:
     """A host's usual contacts are no tries. Nor are anyone's, for a host that has a new address."""
     is_usual = profiles.knows("client", "server", "service", where="served") | (
-        ~profiles.knows("client") & profiles.knows("server", "service", where="internal")
+        profiles.is_stranger() & profiles.knows("server", "service", where="internal")
     )
     return c("new_contact") & ~c("background") & ~_TRACEROUTE & ~is_usual
 
