@@ -86,6 +86,8 @@ class Activity:
         self._contacts = Previous(["client", "dest_ip", "proto", "dest_port"], ["time_ns"], HOUR)
         self._names = Previous(["client", "name"], ["time_ns"], HOUR)
         self._domains = Previous(["client", "domain"], ["time_ns"], HOUR)
+        self._topics = Previous(["client", "topic"], ["time_ns"], HOUR)
+        self._traits = Previous(["client", "app_proto", "trait"], ["known"], DAY, depth=4)
         self._flows = Previous(PAIR, ["start_ns"], DAY, depth=2)
         self._calls = Previous(PAIR, ["start_ns"], DAY, depth=2)
 
@@ -96,12 +98,25 @@ class Activity:
         self.profiles, self.devices = profiles, Devices(leases.with_columns(named_before))
 
     def of_scores(self, heads: pl.DataFrame) -> pl.DataFrame:
-        """A head's `topic` is its peer, or the domain that it asks about."""
-        return self.identify(heads).with_columns(
+        """A head's `topic` is its peer, or the domain that it asks about. It is `new_topic` if the
+        client had none like it in the last hour, and `known` if it had one in the baseline.
+
+        `usual_trait` says that the client's flows to known peers are lately odd in the same way.
+        """
+        knows = self.profiles.knows
+        rows = self.identify(heads).with_columns(
             flows=(c("window") == 0).cast(pl.Int64),
             sent=0,
             received=0,
             topic=pl.coalesce(pl.when("lookup").then("domain"), "peer"),
+            known=pl.when("lookup")
+            .then(knows("client", "domain"))
+            .otherwise(knows("host", "peer", "service")),
+        )
+        earlier = self._traits(rows, c("trait").is_not_null())
+        return rows.with_columns(
+            new_topic=_is_new(self._topics, rows, pl.lit(True)),
+            usual_trait=earlier.select(pl.any_horizontal(pl.all())).to_series().fill_null(False),
         )
 
     def of_records(self, records: pl.DataFrame) -> pl.DataFrame:

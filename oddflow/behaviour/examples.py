@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import polars as pl
 
 from oddflow.behaviour.windows import TICK_NS, on_ticks
 from oddflow.flow_json import flow_dicts
-from oddflow.models.results import DETECTORS, UNJUDGED, Results
+from oddflow.models.results import DETECTORS, UNJUDGED, Reason, Results
 from oddflow.output import SCORE_DECIMALS
 from oddflow.records import complete
 from oddflow.traffic.names.protocols import APP_PROTOS
@@ -59,10 +60,12 @@ def flow_frame(flows: Any) -> pl.DataFrame:
 
 def scored_flows(results: Results) -> pl.DataFrame:
     """Those that the model could judge."""
-    reasons, first = (pl.repeat(None, len(results), dtype=pl.String, eager=True) for _ in range(2))
-    if told := {row: each for row, each in results.reasons.items() if each}:
-        reasons.scatter(list(told), [orjson.dumps(each).decode() for each in told.values()])
-        first.scatter(list(told), [each[0]["text"] for each in told.values()])
+    told = {row: each for row, each in results.reasons.items() if each}
+
+    def of_reasons(text: Callable[[list[Reason]], str]) -> pl.Series:
+        column = pl.repeat(None, len(results), dtype=pl.String, eager=True)
+        return column.scatter(list(told), list(map(text, told.values()))) if told else column
+
     rows = flow_frame(results.flows).with_columns(
         *(
             pl.Series(name, np.ascontiguousarray(scores), pl.Float64)
@@ -74,10 +77,16 @@ def scored_flows(results: Results) -> pl.DataFrame:
         ),
         window=results.flows["window"].copy(),
         anomalous=results.anomalous == 1,
-        reasons=reasons,
-        reason=first,
+        reasons=of_reasons(lambda reasons: orjson.dumps(reasons).decode()),
+        reason=of_reasons(lambda reasons: reasons[0]["text"]),
+        trait=of_reasons(_trait),
     )
     return on_ticks(rows.filter(pl.Series(results.anomalous != UNJUDGED)))
+
+
+def _trait(reasons: list[Reason]) -> str:
+    """The oddest field beside the name, or "name" if nothing else is odd."""
+    return next((each["field"] for each in reasons if not each["field"].startswith("name")), "name")
 
 
 def examples(rows: pl.DataFrame) -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ from oddflow.incidents.leads import (
     evidence_of,
     is_generic,
     nanoseconds,
+    service_of,
 )
 from oddflow.incidents.story import MAX_HOSTS, MAX_LISTED, Story
 
@@ -59,9 +60,10 @@ class Aggregator:
         alike = self._alike(lead, evidence, now)
         rescored = [lead]
         if len(alike) >= max(MIN_COMMON, COMMON_SHARE * self.network_hosts):
-            rescored += [other for other in alike if other.prevalence < len(alike) // 1.25]
+            service, count = service_of(evidence), len(alike)
+            rescored += [each for each in alike if each.prevalence.get(service, 1) < count // 1.25]
             for each in rescored:
-                each.prevalence = max(each.prevalence, len(alike))
+                each.prevalence[service] = max(each.prevalence.get(service, 1), count)
         for each in rescored:
             each.rescore(self.noise)
         left = self._stories.get(lead)
@@ -180,7 +182,7 @@ def _key(evidence: Evidence) -> tuple[str, str]:
 
 
 def _event(evidence: Evidence) -> Event:
-    return evidence.peer, evidence.key.partition(" ")[2]
+    return evidence.peer, service_of(evidence)
 
 
 def _list(story: Story, detection: Detection) -> None:

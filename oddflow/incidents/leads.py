@@ -34,7 +34,8 @@ class Lead:
     evidence: dict[str, Evidence] = field(default_factory=dict)  # by its `key`
     examples: dict[tuple[int, int], dict[str, Any]] = field(default_factory=dict)
     score: float = 0.0
-    prevalence: int = 1  # hosts that began the same at about the same time
+    # By service: the hosts that began the same with this peer, at about the same time.
+    prevalence: dict[str, int] = field(default_factory=dict)
     sent: bool = False
     _counted: dict[str, tuple[int, tuple[int, ...]]] = field(default_factory=dict)
 
@@ -78,7 +79,7 @@ class Lead:
         """The strongest first, and context last. Of each service, a detector's best stands."""
         best: dict[tuple[str, str], Evidence] = {}
         for each in sorted(self.evidence.values(), key=_order):
-            best.setdefault((detector_of(each).name, each.key.partition(" ")[2]), each)
+            best.setdefault((detector_of(each).name, service_of(each)), each)
         return list(best.values())
 
     @property
@@ -91,18 +92,16 @@ class Lead:
         detector = detector_of(self.first)
         return "context" if detector.role is Role.CONTEXT else detector.name
 
-    @property
-    def is_common(self) -> bool:
-        """Several hosts made the same change, and not to a service that the network never used."""
-        kinds = {each.kind for each in self.evidence.values()}
-        return self.prevalence > 1 and "new_service" not in kinds
+    def hosts_alike(self, evidence: Evidence) -> int:
+        """How many made the same change. To use a service that the network never had is none."""
+        service = service_of(evidence)
+        return 1 if f"new_service {service}" in self.evidence else self.prevalence.get(service, 1)
 
     def rescore(self, noise: dict[str, float]) -> None:
         """`noise` is how much too high each group's leads were in the baseline's replay."""
         best: dict[str, float] = {}
-        share = 1 / (1 + math.log2(self.prevalence)) if self.is_common else 1
         for each in self.evidence.values():
-            detector = detector_of(each)
+            detector, share = detector_of(each), 1 / (1 + math.log2(self.hosts_alike(each)))
             score = each.score * (share if detector.role in (Role.CHANGE, Role.CONTEXT) else 1)
             best[detector.name] = max(score, best.get(detector.name, 0))
         first = detector_of(self.first)
@@ -125,6 +124,11 @@ def _order(evidence: Evidence) -> tuple[bool, float, int]:
     # "An odd flow" says less than "a beacon", unless the beacon is faint.
     score = min(evidence.score, NOTABLE) if is_generic(evidence) else evidence.score
     return detector_of(evidence).role is Role.CONTEXT, -score, _PLACES[evidence.kind]
+
+
+def service_of(evidence: Evidence) -> str:
+    """What its key has beside its kind."""
+    return evidence.key.partition(" ")[2]
 
 
 def is_generic(evidence: Evidence) -> bool:

@@ -157,7 +157,7 @@ def _summary(told: list[Lead], alike: list[Lead], name_of: Callable[[str], str |
     if others := [called(lead) for lead in alike[1:]]:
         more = f" and {len(others) - 9} more" if len(others) > 9 else ""
         summary += f". So did {', '.join(others[:9])}{more}"
-        summary += ", which suggests a common change" if top.is_common else ""
+        summary += ", which suggests a common change" if top.hosts_alike(top.first) > 1 else ""
     also = {lead.first.kind: lead for lead in reversed(told) if lead.sent or lead.score >= SERIOUS}
     for lead in sorted(also.values(), key=lambda lead: -lead.score):
         is_repeat = is_generic(lead.first) and lead.first.dest_ip in (None, top.first.dest_ip)

@@ -6,13 +6,15 @@ from oddflow.hunting import HuntOptions, hunt
 from oddflow.incidents.engine import Alert, Digest, Engine
 from oddflow.incidents.eve import eve_event
 from oddflow.incidents.rules import Rule
-from tests.behaviour.flows import DAY, HOUR, beats, evenly, flows, hunted, together
+from oddflow.traffic.protocols import UDP
+from tests.behaviour.flows import DAY, HOUR, beats, evenly, flows, hunted, learn, together
 from tests.behaviour.site import (
     BACKUP,
     FILES,
     NOON,
     OUTSIDE,
     WS,
+    baseline,
     known,
     scan,
     tls,
@@ -95,6 +97,14 @@ def test_the_alert_names_all_six_hosts_that_open_the_same_shell():
 def test_a_tunnel_is_sent_though_its_host_has_just_alerted():
     alerts = sent(hunted(known(), flows([NOON], HOST, BACKUP, 22), tunnel(HOST, NOON + 600)))
     assert alerts[0].detectors == ["relationship"] and "DNS tunnel" in alerts[-1].summary
+
+
+def test_a_common_change_on_a_server_does_not_excuse_another_use_of_it():
+    rng = np.random.default_rng(0)
+    polls = [flows(beats(rng, 20, 10, 0, NOON), host, BACKUP, 161, UDP) for host in WS]
+    known_port = learn(together(baseline(), flows([9 * HOUR], WS[0], FILES, 161, UDP)))
+    found = hunted(known_port, *polls, flows([NOON + 400], HOST, BACKUP, 22))
+    assert "TCP port 22 for the first time" in sent(found)[-1].summary
 
 
 def test_the_week_of_a_verdict_counts_from_the_verdict():

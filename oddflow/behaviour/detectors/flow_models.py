@@ -18,9 +18,12 @@ c = pl.col
 NAME = "flow_models"  # an incident has the name of the model that scored highest
 MAX_FLOW_SCORE = 3.0  # so that a few very odd flows do not stand for many
 ORDINARY_SCORE = 1.0  # a host's flows are alike, so its mean strays far from 0.43 by itself
+EXPLAINED_SCORE = 2.0
 _PARTS = 1000
 _ONE_FLOW = (1.5 + c("oddest") / _PARTS / 6).clip(2, 3.5)
-_STRENGTH = _ONE_FLOW + 2 * c("flagged").log10()
+_STRENGTH = pl.when(c("unexplained") > 0).then(_ONE_FLOW + 2 * c("unexplained").log10())
+# By an updated client or server, or by a name that is merely new: other detectors judge names.
+_IS_EXPLAINED = c("known") | c("usual_trait") | c("trait").eq_missing("name")
 _ODDEST = {"oddest": c("flow_score") * _PARTS}
 
 
@@ -31,24 +34,16 @@ def _counts(profiles: Profiles) -> pl.Expr:
 
 def _sums(profiles: Profiles) -> dict[str, pl.Expr]:
     capped = c("flow_score").clip(0, MAX_FLOW_SCORE)
+    # Flows to one peer are alike, so each further one says less. Lookups of one domain say least.
+    weight = pl.when("new_topic").then(1).when("lookup").then(0.1).otherwise(0.5)
     return {
         "heads": pl.lit(1),
+        "unexplained": c("anomalous") & ~_IS_EXPLAINED,
+        "scores": capped * _PARTS,
         "flagged": c("anomalous"),
-        "excess": (capped - ORDINARY_SCORE) * _PARTS,
+        "excess": (capped - ORDINARY_SCORE) * weight * _PARTS,
         **{f"sum_{name}": c(name).clip(0, 4 * MAX_FLOW_SCORE) * _PARTS for name in MODELS},
     }
-
-
-def _is_known(profiles: Profiles) -> pl.Expr:
-    return (
-        pl.when("lookup")
-        .then(profiles.knows("client", "domain"))
-        .otherwise(profiles.knows("host", "peer", "service"))
-    )
-
-
-def _odd_flows(profiles: Profiles) -> pl.Expr:
-    return pl.when(~_is_known(profiles)).then(_STRENGTH)
 
 
 def _describe_odd_flows(row: Row) -> tuple[str, str | None]:
@@ -71,22 +66,26 @@ ODD_FLOWS = Detector(
     name=NAME,
     role=Role.CHANGE,
     window=_FLAGGED,
-    score=_odd_flows,
+    score=lambda _: _STRENGTH,
     describe=_describe_odd_flows,
     next_step="Open an example's packets, and see which fields were odd.",
     peer="topic",
 )
+
+
+def _describe_changed_flows(row: Row) -> tuple[str, str | None]:
+    text, reason = _describe_odd_flows(row)
+    is_update = row["known"] or row["usual_trait"]
+    return text + ", as an updated client or server would" * is_update, reason
+
 
 UPDATED_CLIENT = Detector(
     kind="changed_flows",
     name=NAME,
     role=Role.CHANGE,
     window=_FLAGGED,
-    score=lambda profiles: pl.when(_is_known(profiles)).then(_ONE_FLOW),
-    describe=lambda row: (
-        f"{_describe_odd_flows(row)[0]}, a usual peer: an updated client or server does this",
-        row["reason"],
-    ),
+    score=lambda _: pl.when(c("unexplained") == 0).then(EXPLAINED_SCORE),
+    describe=_describe_changed_flows,
     next_step="Check whether the software at either end was updated.",
     peer="topic",
 )
@@ -111,7 +110,7 @@ ODD_PROBES = Detector(
         listed="dest_port",
         of_scores=True,
     ),
-    score=_odd_flows,
+    score=lambda _: _STRENGTH,
     describe=_describe_odd_probes,
     next_step=ODD_FLOWS.next_step,
     peer="topic",
@@ -120,7 +119,7 @@ ODD_PROBES = Detector(
 
 
 def _describe_odd_host(row: Row) -> tuple[str, str | None]:
-    mean = ORDINARY_SCORE + row["excess"] / _PARTS / row["heads"]
+    mean = row["scores"] / _PARTS / row["heads"]
     text = (
         f"made {row['heads']:,} flows in {wording.span(row)} that together look unlike this "
         f"network's, with a mean score of {mean:.1f}"
@@ -136,7 +135,7 @@ ODD_HOST = Detector(
         "odd_hosts",
         ["client"],
         HOUR,
-        lambda profiles: _counts(profiles) & ~_is_known(profiles),
+        lambda profiles: _counts(profiles) & ~c("known") & ~c("usual_trait"),
         _sums,
         of_scores=True,
     ),
