@@ -125,11 +125,12 @@ def _score_locally(
     from concurrent.futures import ThreadPoolExecutor
 
     from oddflow.captures import CaptureReader
+    from oddflow.chunks import is_pipe
     from oddflow.models.model import load
     from oddflow.models.results import Thresholds
     from oddflow.output import ResultSummary
     from oddflow.prefetch import Prefetch
-    from oddflow.service.bus.producer import POLL_SECONDS, segments
+    from oddflow.service.bus.producer import POLL_SECONDS, Segment, segments
     from oddflow.service.worker.pacing import Pace
 
     model = load(folder, device)
@@ -139,7 +140,8 @@ def _score_locally(
     pace = Pace(model.device, CALL_SECONDS)
     totals = ResultSummary(model.card.id, model.card.calibrated)
     # Three threads: the next flows are decoded, and the last written, while these are scored.
-    feed = Prefetch(segments(reader.steps()))
+    live = any(map(is_pipe, reader.files))  # a silence must not hold back what has been read
+    feed = Prefetch(map(Segment, reader) if live else segments(reader.steps()))
     with ThreadPoolExecutor(1, "output") as writer:
         written = writer.submit(lambda: None)
         while not feed.ended:
@@ -166,16 +168,21 @@ def _score_remotely(
 ) -> Record:
     from contextlib import closing
 
+    from oddflow.chunks import Upload
     from oddflow.client import Client
 
-    files: Sequence[Any] = captures
-    notes: list[str] = []
-    if any(path.is_dir() for path in captures):  # only a folder needs the decoder, for its order
+    files: Sequence[Path | Upload] = captures
+    reader = None
+    if len(captures) > 1 or captures[0].is_dir():  # they may overlap, and a gateway cannot merge
         from oddflow.captures import CaptureReader
+        from oddflow.traffic.merging import as_pcapng
 
-        listing = CaptureReader(captures, traffic_options(None))
-        files, notes = listing.files, list(listing.summary().notes)
+        reader = CaptureReader(captures, traffic_options(None))
+        frames, files = reader.frames(), reader.files
+        if len(files) > 1:
+            files = [Upload("the merged captures", lambda: as_pcapng(frames))]
     with Client(url, token) as client, closing(client.score_lines(files, rate)) as batches:
         for lines in batches:
             output.add_lines(lines)
+    notes = reader.summary().notes if reader else ()
     return {**client.summary, "notes": [*notes, *client.summary["notes"]]}

@@ -1,12 +1,15 @@
 """The frames of several captures, such as one for each direction of a link, in order of time."""
 
+import struct
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from oddflow.traffic.framing import Frames
+from oddflow.traffic.containers import INTERFACE_BLOCK, PACKET_BLOCK, SECTION_BLOCK
+from oddflow.traffic.decode import NO_LINK
+from oddflow.traffic.framing import TIME_RESOLUTION, Frames
 from oddflow.traffic.jit import Records
 
 MAX_OPEN_FILES = 64
@@ -95,3 +98,25 @@ def _joined(parts: Sequence[Frames]) -> Frames:
     joined = np.concatenate(pieces)
     joined.flags.writeable = False
     return joined, np.concatenate(moved, dtype=moved[0].dtype)
+
+
+def as_pcapng(batches: Iterable[Frames]) -> Iterator[bytes]:
+    """One capture that gives these frames again."""
+
+    def block(kind: int, body: bytes) -> bytes:
+        size = struct.pack("<I", 12 + (len(body) + 3) // 4 * 4)
+        return b"".join((struct.pack("<I", kind), size, body, bytes(-len(body) % 4), size))
+
+    yield block(SECTION_BLOCK, struct.pack("<IHHq", 0x1A2B3C4D, 1, 0, -1))
+    numbers: dict[tuple[int, int], int] = {}
+    for data, frames in batches:
+        blocks, view = [], data.data
+        for time_ns, at, captured, length, link_type, interface in frames.tolist():
+            if link_type != NO_LINK and (link_type, interface) not in numbers:
+                numbers[link_type, interface] = len(numbers)
+                description = struct.pack("<HxxIHHB", link_type, 0, TIME_RESOLUTION, 1, 9)
+                blocks.append(block(INTERFACE_BLOCK, description))
+            number = numbers.get((link_type, interface), -1)
+            header = struct.pack("<iiIII", number, *divmod(time_ns, 1 << 32), captured, length)
+            blocks.append(block(PACKET_BLOCK, header + view[at : at + captured]))
+        yield b"".join(blocks)

@@ -19,7 +19,9 @@ from oddflow.chunks import Upload
 from oddflow.errors import CaptureError, LimitError
 from oddflow.traffic import compression
 from oddflow.traffic.heads import Heads
+from oddflow.traffic.merging import as_pcapng
 from oddflow.traffic.options import TrafficOptions
+from tests.packets import pcap
 from tests.traffic import shorthand as p
 
 PACKINGS = [bytes, gzip.compress, zstandard.compress, bz2.compress, lzma.compress]
@@ -120,3 +122,22 @@ def test_more_overlapping_files_than_can_be_open_are_all_read_with_a_note(monkey
     reader = CaptureReader(files, TrafficOptions())
     list(reader)
     assert reader.summary().packets == 6 and "files overlap" in reader.summary().notes[0]
+
+
+def test_merged_captures_are_written_as_one_that_gives_the_same_frames():
+    def frames_of(*files):
+        uploads = [Upload("", lambda data=data: [data]) for data in files]
+        return CaptureReader(uploads, TrafficOptions()).frames()
+
+    def listed(batches):
+        return [
+            (time_ns, bytes(data[at : at + captured]), length, link_type)
+            for data, frames in batches
+            for time_ns, at, captured, length, link_type, _ in frames.tolist()
+        ]
+
+    first = pcap([(1, b"a"), (3, b"cut short")], snap=6) + bytes(16)
+    files = first, pcap([(2.000000001, b"four")], 101, nano=True)
+    merged = listed(frames_of(*files))
+    assert len(merged) == 4
+    assert listed(frames_of(b"".join(as_pcapng(frames_of(*files))))) == merged
