@@ -30,6 +30,7 @@ def flow_lines(records: pl.DataFrame) -> bytes:
         pl.lit(0).alias("window"),
         "app_proto",
         "name",
+        "ja4",
         (((pl.col("end_ns") - start + 500) // 1000) / 1e6).round(6).alias("duration"),
         *_COUNTS,
         "state",

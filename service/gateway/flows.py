@@ -108,5 +108,5 @@ def _dicts(flows: pl.DataFrame) -> list[dict[str, Any]]:
         pl.col("score", *DETECTORS).cast(pl.Float64).round(SCORE_DECIMALS),
         end_ns=pl.when(pl.col("part").is_not_null()).then("end_ns"),  # a head has no duration
     )
-    more = flows.select("score", "anomalous", pl.struct(DETECTORS).alias("scores"), "ja4", "sensor")
+    more = flows.select("score", "anomalous", pl.struct(DETECTORS).alias("scores"), "sensor")
     return [flow | rest for flow, rest in zip(flow_dicts(flows), more.to_dicts(), strict=True)]

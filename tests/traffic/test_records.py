@@ -110,7 +110,9 @@ def test_the_json_of_a_record_has_every_field_of_its_head():
     assert len(flows) == len(packets)
     for head, flow in zip(result.records, flows, strict=True):
         counts = {"pkts_toserver": 1, "pkts_toclient": 0, "bytes_toclient": 0, "duration": 0}
-        assert flow == head | counts | {key: flow[key] for key in ("bytes_toserver", "state")}
+        assert flow == head | counts | {
+            key: flow[key] for key in ("bytes_toserver", "state", "ja4")
+        }
     assert flow_dicts(result.last.clear()) == []
 
 
