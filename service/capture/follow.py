@@ -150,11 +150,11 @@ class Follower(Source):
         return gathered
 
     def _feed(self, frames: Frames, stream: FlowStream) -> Iterator[Heads]:
-        self._last_ns = int(frames[1]["time_ns"][-1])
+        yield from stream.feed_frames(*frames)
+        self._last_ns = stream.last_ns or 0  # which no wild time has moved
         lead = self._advanced_to - self._last_ns
         from_ns, now = self._last_ns + (lead if 0 < lead < MAX_LEAD_NS else 0), time.monotonic()
         self._settling = [(now + wait / 1e9, from_ns + wait) for wait in SETTLE_NS]
-        return stream.feed_frames(*frames)
 
     def _replay(
         self, stretch: Stretch, stream: FlowStream, stored: bool = False

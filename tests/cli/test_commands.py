@@ -120,7 +120,7 @@ def test_an_empty_capture_is_an_empty_result(oddflow, tmp_path):
 
 @pytest.mark.parametrize("ending", ["closed pipe", "Ctrl-C"])
 def test_scoring_a_pipe_streams_and_ends_quietly(ending):
-    capture = capture_from(range(1000, 1004), seconds_apart=200)
+    capture = capture_from(range(1000, 1004), seconds_apart=30)
     options = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     command = [*ODDFLOW, "score", "-", "--json"]
     # A shell starts its background jobs with Ctrl-C ignored, and their children inherit that.

@@ -19,6 +19,7 @@ from oddflow.service.bus import Queue
 from oddflow.service.bus.control import Quota
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.bus.messages import Origin
+from oddflow.service.bus.producer import Checkpoint
 from oddflow.service.bus.redis import RedisBus
 from oddflow.service.capture import capture_file, folder, follow, position
 from oddflow.service.metrics import Metrics
@@ -27,8 +28,9 @@ from oddflow.traffic import compression
 from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.stream import FlowStream
-from tests.packets import CLIENT, SERVER, connection, ethernet, ip, pcap, pcapng, udp
-from tests.service.doubles import PortModel, sample, worker_on
+from tests.alerts.scenes import probes
+from tests.packets import CLIENT, RAW, SERVER, START, connection, ethernet, ip, pcap, pcapng, udp
+from tests.service.doubles import PortModel, alerts_in, gateway_on, sample, worker_on
 from tests.service.processes import wait_until
 from tests.tap.rig import Collector, assert_balanced, datagram, ports_of, tap_on
 
@@ -350,6 +352,14 @@ def test_flows_keep_their_ids_when_only_the_last_minutes_are_read_again(start, c
     assert sorted(records.filter(part=0)["src_port"]) == list(range(1, 120))
 
 
+def test_a_wild_last_packet_does_not_date_the_flows_in_a_silence(start, captures, monkeypatch):
+    monkeypatch.setattr(follow, "SETTLE_NS", (0,))
+    (captures / "a").write_bytes(pcap([*numbered(1, 2, 3), (2 * 10**9, datagram(4))]))
+    (run := start()).read()
+    assert run.stop() == [1, 2, 3, 4]
+    assert max(segment.time_ns for segment in run.segments) < (START + 60) * 10**9
+
+
 def test_unstored_flows_whose_file_has_gone_are_counted(start, captures):
     (captures / "a").write_bytes(pcap(numbered(1)))
     (run := start(stores=False)).read()
@@ -461,3 +471,26 @@ def test_nothing_is_lost_when_redis_restarts_empty_while_the_monitor_is_away(
             wait_until(lambda: len(monitor.records.filter(part=0)) == 21, 60)
             (path,) = tmp_path.glob("follow-*.json")
             wait_until(lambda: monitor.received and not position.read_position(path).unstored, 60)
+
+
+def test_a_monitor_counts_once_what_it_stored_before_a_kill(captures, tmp_path, monkeypatch):
+    monkeypatch.setattr(follow, "SETTLE_NS", ())
+    monkeypatch.setattr(capture_file, "GROWING_SECONDS", 0)
+    (state := tmp_path / "state").mkdir()
+    later = probes([1], src="10.0.0.6", at=30)  # which ends the scan's heads
+    (captures / "a").write_bytes(pcap(probes() + later, RAW))
+
+    def flows_counted():
+        bus = MemoryBus()
+        with worker_on(bus), gateway_on(bus, state) as front:
+            with tap_on(bus, follow=captures, state=tmp_path) as tap:
+                wait_until(lambda: tap.value("results_total") >= 500, 60)
+                tap.end()
+            (incident,) = front.http.get("/alerts", params={"alerted": True}).json()["alerts"]
+            return incident["flows"], front.http.get("/flows").json()["total"]
+
+    with monkeypatch.context() as patch:  # as if it were killed before any ack came
+        patch.setattr(follow, "Checkpoint", lambda name, _: Checkpoint(name, lambda: None))
+        assert flows_counted() == (500, 501)
+    assert flows_counted() == (500, 501)
+    assert len(alerts_in(state)) == 1
