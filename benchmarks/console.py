@@ -78,7 +78,7 @@ def time_page(page, http, capture, other):
     link(page, "All flows").click()
     rest = milliseconds(lambda: button(page, "Analyse again").wait_for(timeout=LOAD_MS))
     report("Incidents and hosts", hunted)
-    report(f"Load {page.locator('.toolbar [role=status]').inner_text()}", hunted + rest)
+    report(f"Load {page.locator('.tally').inner_text()}", hunted + rest)
     page.evaluate(TIMER, sort_by("time"))
     for step, (do, undo) in STEPS.items():
         times = [page.evaluate(TIMER, step) for _ in range(REPEATS + 1) for step in (do, undo)][::2]

@@ -181,10 +181,14 @@ def test_an_incident_is_found_opened_marked_and_suppressed(page, site):
     dialog = page.get_by_role("dialog")
     for attempt in ("first", "again"):
         button(page, "Suppress…").click()
-        expect(dialog).to_contain_text("It would cover 1 incident")
-        for label in ("Destination address", "Domain", "Destination port", "Protocol"):
-            dialog.get_by_label(label).fill("")
-        if attempt == "again":
+        expect(dialog).to_contain_text("It would cover 0 other incidents")
+        if attempt == "first":
+            expect(dialog).to_contain_text("only a part of this incident")
+            button(page, "Widen it").click()
+            expect(dialog).to_contain_text("all of this incident")
+        else:
+            for label in ("Destination address", "Destination port", "Protocol"):
+                dialog.get_by_label(label).fill("")
             expect(dialog).to_contain_text("This rule exists already")
         dialog.get_by_label("Comment").fill(MARKUP)
         button(page, "Suppress").click()

@@ -43,7 +43,13 @@ let signingIn = null;
 export const isSigningIn = () => Boolean(signingIn);
 
 function signIn() {
-  const input = h("input", { name: "token", type: "password", required: true, pattern: "[ -~]+" });
+  const input = h("input", {
+    name: "token",
+    type: "password",
+    autocomplete: "current-password",
+    required: true,
+    pattern: "[ -~]+",
+  });
   signingIn ??= ask({
     title: "Sign in to oddflow",
     body: field(

@@ -36,15 +36,11 @@ let [ranked, shown] = [[], []];
 let rankedFrom;
 let rankAt = 0;
 
-const tally = h("span.muted.push", { role: "status" });
-const filters = filterBar(
-  (query) => {
-    keepQuery(query);
-    showRanked(true);
-  },
-  tally,
-  action("button", "Export CSV", exportFlows),
-);
+const tally = h("span.muted.tally", { role: "status" });
+const filters = filterBar((query) => {
+  keepQuery(query);
+  showRanked(true);
+});
 const table = flowTable({
   id: "capture",
   label: "Flows of the capture",
@@ -53,7 +49,12 @@ const table = flowTable({
 });
 
 export const captureFlows = {
-  element: h(".card.grow", filters.element, table.element),
+  element: h(
+    ".card.grow",
+    filters.element,
+    table.element,
+    h(".pager.row.spread", tally, action("button", "Export CSV", exportFlows)),
+  ),
   restore(query) {
     filters.restore(query);
     rankAt = 0;

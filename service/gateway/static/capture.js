@@ -21,10 +21,11 @@ addEventListener("beforeunload", (event) => capture?.flows.length && event.preve
 export async function loadCapture(chosen, withoutModel, onChange) {
   capture?.upload?.abort();
   chosen.sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
+  const largest = chosen.reduce((a, b) => (b.size > a.size ? b : a));
   const mine = (capture = {
     chosen,
     withoutModel,
-    name: chosen[0].name + (chosen.length > 1 ? ` and ${count(chosen.length - 1)} more` : ""),
+    name: largest.name + (chosen.length > 1 ? ` and ${count(chosen.length - 1)} more` : ""),
     files: chosen.filter((file) => file.size),
     bytes: sum(chosen.map((file) => file.size)),
     faults: chosen.filter((file) => !file.size).map((file) => `${file.name} is empty.`),

@@ -4,6 +4,8 @@ import { h } from "./dom.js";
 import { dateTime, unixDateTime, unixTime } from "./format.js";
 
 const MAX_TICKS = 7;
+const MIN_STEPS = 24; // a short series stands in the middle of so many
+const LONE_STEP_SECONDS = 60;
 const DAY = 86_400;
 const TICK_SECONDS = [1, 5, 15, 30, 60, 300, 600, 1800, 3600, 7200, 14_400, 43_200, DAY, 7 * DAY];
 
@@ -69,12 +71,19 @@ function timeTicks(from, to) {
 export function timeChart(title, steps, valueOf, format) {
   const times = steps.map((step) => unixTime(step.time));
   const gaps = times.slice(1).map((time, at) => time - times[at]);
-  const length = Math.min(...gaps);
+  const length = gaps.length ? Math.min(...gaps) : LONE_STEP_SECONDS;
+  const margin = Math.max(0, MIN_STEPS - 1 - (times.at(-1) - times[0]) / length) / 2;
+  const gap = (width) => ({ share: 0, width, text: format(0) });
   const top = roundUp(Math.max(2, ...steps.map(valueOf)));
   const bars = steps.flatMap((step, at) => [
     { share: valueOf(step) / top, text: `${dateTime(step.time)} UTC: ${format(valueOf(step))}` },
-    { share: 0, width: (gaps[at] ?? length) / length - 1, text: format(0) },
+    gap((gaps[at] ?? length) / length - 1),
   ]);
-  const ticks = timeTicks(times[0], times.at(-1) + length);
-  return barChart({ title, bars, scale: [top, top / 2, 0].map(format), ticks });
+  const ticks = timeTicks(times[0] - margin * length, times.at(-1) + (1 + margin) * length);
+  return barChart({
+    title,
+    bars: [gap(margin), ...bars, gap(margin)],
+    scale: [top, top / 2, 0].map(format),
+    ticks,
+  });
 }

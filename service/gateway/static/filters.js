@@ -8,7 +8,7 @@ import { searchBox, select, toolbar } from "./widgets.js";
 const TIMES = "A UTC date or time, such as 2027-03-01 14:00";
 
 /** `onChange` gets what the filters hold. */
-export function filterBar(onChange, ...extras) {
+export function filterBar(onChange) {
   const proto = select({ name: "proto", "aria-label": "Protocol" }, [["", "Any protocol"]]);
   const odd = h("input", { type: "checkbox", name: "odd", value: "true" });
   const faults = h(".faults", { role: "alert" });
@@ -23,7 +23,6 @@ export function filterBar(onChange, ...extras) {
     searchBox("input", "Until", { name: "until", title: TIMES }),
     proto,
     h("label.check", odd, "Odd only"),
-    extras,
     faults,
   );
   let tests = [];

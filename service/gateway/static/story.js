@@ -25,6 +25,7 @@ import { scoreCell, scoreText } from "./score.js";
 import { action, badge, card, facts, list, note, stat } from "./widgets.js";
 
 const ATTACK = "https://attack.mitre.org/techniques";
+const SENDING = ["upload", "dns_tunnel", "long_connection"];
 const MIN_STEPS = 3;
 const NAMED_HOST = /(\S+) \((\S+)\)/g; // as in "laptop (10.0.0.5)"
 const ORIGINS = { tap: "The tap", file: "A file", upload: "An upload that was left unfinished" };
@@ -128,15 +129,19 @@ function alertNotes(scope, { not_alerted, suppressed_by, deliveries = [] }) {
 }
 
 function pictures(scope, { evidence, timeline: steps }) {
-  const has = (...names) => evidence.find(({ detector }) => names.includes(detector));
-  const chart = (title, name, format) =>
-    steps.length >= MIN_STEPS && timeChart(title, steps, (step) => step[name], format);
-  const [beacon, flows] = [has("beacon"), chart("Flows", "flows", count)];
-  const charts = [
-    beacon ? rhythm(scope, flowsOf(beacon), flows) : flows,
-    has("upload", "dns_tunnel", "long_connection") && chart("Bytes sent", "bytes_toserver", size),
-  ];
-  return h(".card.padded.stack.pictures", charts);
+  const beacon = evidence.find(({ detector }) => detector === "beacon");
+  const sends = evidence.some(({ detector }) => SENDING.includes(detector));
+  const flows = steps.length >= MIN_STEPS && timeChart("Flows", steps, (step) => step.flows, count);
+  const sent =
+    sends &&
+    steps.length > 0 &&
+    timeChart("Bytes sent", steps, (step) => step.bytes_toserver, size);
+  const otherwise = !sent && flows;
+  return h(
+    ".card.padded.stack.pictures",
+    sent,
+    beacon ? rhythm(scope, flowsOf(beacon), otherwise) : otherwise,
+  );
 }
 
 const example = (scope, flow, onOpen) =>

@@ -5,7 +5,7 @@ import { ask } from "./dialog.js";
 import { h, redraw } from "./dom.js";
 import { count, DETECTOR_OPTIONS, headline, plural, sentence } from "./format.js";
 import { poller } from "./poll.js";
-import { field, list, note, select, toast } from "./widgets.js";
+import { action, field, list, note, select, toast } from "./widgets.js";
 
 const EXPIRIES = [
   ["1h", "In an hour"],
@@ -18,10 +18,9 @@ const MAX_LISTED = 5;
 
 /** Starts from what the flows of `incident` have in common. Resolves to whether a rule was added. */
 export function askSuppression(incident = {}) {
-  const start = {
-    ...incident,
-    domain: incident.names?.length === 1 && !incident.dest_ip ? incident.names[0] : null,
-  };
+  // An outside service keeps its name when its address changes.
+  const byName = incident.direction === "outbound" && incident.names.length === 1;
+  const start = byName ? { ...incident, dest_ip: null, domain: incident.names[0] } : incident;
   const box = (name, label, placeholder = "Any") =>
     field(
       label,
@@ -48,10 +47,21 @@ export function askSuppression(incident = {}) {
       const some = Object.keys(json).length > 0;
       return some && api("suppressions/preview", { method: "POST", json, signal });
     },
-    (preview) => redraw(covered, preview, () => preview && coverage(preview, incident.id)),
+    (preview) => redraw(covered, preview, () => preview && coverage(preview, incident.id, widen)),
     ({ message }) => redraw(covered, message, () => note("warn", sentence(message))),
     null,
   );
+
+  /** Keeps only the fields that all of the incident's evidence has in common. */
+  function widen() {
+    for (const control of fields.querySelectorAll("[name]")) {
+      const key = control.name === "domain" ? "name" : control.name;
+      if (incident.evidence.some((one) => `${one[key]}` !== control.value.trim()))
+        control.value = "";
+    }
+    return previews.refresh();
+  }
+
   previews.start();
   return ask({
     title:
@@ -72,19 +82,28 @@ export function askSuppression(incident = {}) {
 
 const given = (entries) => Object.fromEntries(entries.filter(([, value]) => value.trim()));
 
-function coverage({ alerts, total, duplicate_of }, id) {
-  const others = alerts.filter((one) => one.id !== id);
+function coverage({ alerts, total, duplicate_of }, id, widen) {
+  const own = alerts.find((one) => one.id === id);
+  const others = alerts.filter((one) => one !== own);
   const listed = others.slice(0, MAX_LISTED).map((one) => `${one.id}: ${headline(one.summary)[0]}`);
-  const unlisted = total - (alerts.length - others.length) - listed.length;
-  const missed = id != null && total === alerts.length && others.length === alerts.length;
+  const more = total - Boolean(own);
+  // The preview lists only the newest, so an incident that it lacks may still be covered.
+  const isPartial = id != null && (own ? !own.suppressed_by : total === alerts.length);
+  const incidents = plural(more, id == null ? "incident" : "other incident");
   return [
     duplicate_of && note("warn", "This rule exists already. Adding it only renews that one."),
+    own?.suppressed_by && note("plain", "It covers all of this incident."),
+    isPartial &&
+      note(
+        "warn",
+        `It covers ${own ? "only a part" : "nothing"} of this incident, so the rest can still alert. `,
+        action("button.link", "Widen it", widen),
+      ),
     note(
-      others.length || missed ? "warn" : "plain",
-      `It would cover ${plural(total, "incident")} of the history`,
-      missed && ", and not all of this one",
-      others.length ? [id != null && !missed && ", this one and", ":", list("ul", listed)] : ".",
-      unlisted > 0 && `and ${count(unlisted)} more.`,
+      more ? "warn" : "plain",
+      `It would cover ${incidents} of the history`,
+      more ? [":", list("ul", listed)] : ".",
+      more > listed.length && `and ${count(more - listed.length)} more.`,
     ),
   ];
 }

@@ -15,7 +15,6 @@ import polars as pl
 from oddflow.service.bus.messages import Origin, RecordBatch, ScoredBatch
 from oddflow.service.metrics import Metrics
 from oddflow.service.monitor.flow_log import rows
-from oddflow.service.monitor.flow_log.joining import Joiner
 from oddflow.service.monitor.flow_log.options import FlowLogOptions
 from oddflow.service.monitor.flow_log.segments import NAME, Segment, largest_burst, next_merge
 from oddflow.service.runtime import log, repeating
@@ -53,7 +52,7 @@ class FlowLog:
         self._scores: list[ScoredBatch] = []
         self._records: list[RecordBatch] = []
         self._waiting = 0
-        self._joiner = Joiner()
+        self._joiner = rows.Joiner()
         self._written_ms = 0
         self.flushed_at = 0.0  # what was added before this monotonic time is written, or counted
         self._counting_errors = counting_errors(metrics, "flow_log")
