@@ -17,8 +17,8 @@ _FATES = {
 }
 
 NO_WINDOWS = (
-    "Training saw too few long flows to judge later windows of them, so those score 0. Train on "
-    "a longer capture, with whole flows."
+    "Training saw too few long flows to judge later windows of them, so those get no score. "
+    "Train on a longer capture, with whole flows."
 )
 
 
