@@ -30,7 +30,7 @@ UNFIT_RETRY_SECONDS = 60.0
 # A folder that is not whole may be a copy in progress, until it has stood still for this long.
 SETTLE_SECONDS = 3.0
 STARTER_ADVICE = (
-    "There is no model of this network yet, so flows are ranked but raise no alerts. One is "
+    "There is no model of this network yet, so only blatant attacks raise alerts. One is "
     "learned from a tap (--interface, --follow or --live), or give --model from `oddflow train`."
 )
 
@@ -170,7 +170,7 @@ class Loader:
     def _log_model(self) -> None:
         card = self.model.card
         log.info("model %s is ready on %s", card.id, self._device)
-        if not card.calibrated:
+        if not card.calibrated and not self._archive.contents.profiles:
             log.info(STARTER_ADVICE)
         if self._given and self._given.id != card.id == self._current():
             log.info("it was chosen later than model %s in --model", self._given.id)

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 
+from oddflow.behaviour.baseline import Baseline
 from oddflow.models import folder
 from oddflow.service.bus.archive import Archive
 from oddflow.service.bus.control import ControlReader, Quota
@@ -17,7 +18,7 @@ from oddflow.service.monitor.learning.training_job import PLAN, TRAINING_SET
 from oddflow.service.monitor.learning.training_set import TrainingSet, Trial
 from oddflow.settings import SettingsError
 from tests.learning.sidecar import PATIENCE, sidecar
-from tests.learning.tap import confirmed, damage, flows_at
+from tests.learning.tap import confirmed, damage, flows_at, recorded
 from tests.service.doubles import capture_from, gateway_on, sample
 from tests.service.processes import wait_until
 
@@ -125,6 +126,16 @@ def test_a_trial_is_marked_stale_when_the_rate_or_the_model_changes(
         assert not stale()
         service.runs(write_model(tmp_path / "given", "another"))
         assert stale()
+
+
+def test_a_model_of_logs_is_not_replaced_and_holds_up_no_backlog(state, trainer, tmp_path):
+    (baseline := Baseline()).add(recorded(0, "10.0.0.1").records)
+    folder.write_profiles(tmp_path / "given", baseline.to_arrays(), baseline.observed().describe())
+    with sidecar(state, tmp_path / "given", bus := MemoryBus(), learn_flows=200) as service:
+        service.sees(200)
+        service.state_becomes("watching")
+        wait_until(lambda: backlog_quota(bus) is None)
+        assert service.post("train") == 202  # or 409, had a training begun by itself
 
 
 def test_replacing_unasked_needs_its_option(state, trainer, tmp_path, write_model):

@@ -47,7 +47,7 @@ def test_a_sidecar_learns_and_trains_through_two_kills(tmp_path):
     state, captures = tmp_path / "state", tmp_path / "captures"
     captures.mkdir()
     command = ["serve", "--port", 0, "--state", state, "--follow", captures]
-    command += ["--learn-flows", 1500, "--learn-effort", 0.05]
+    command += ["--learn-flows", 1500, "--learn-effort", 0.05, "--device", "cpu"]
     normal = gzip.decompress(NORMAL.read_bytes())
     (captures / "1.pcap").write_bytes(normal[: len(normal) // 3])
 
@@ -60,6 +60,7 @@ def test_a_sidecar_learns_and_trains_through_two_kills(tmp_path):
         (captures / "1.pcap").write_bytes(normal)
         child = wait_until(lambda: child_of(service), START_SECONDS)
         wait_until(lambda: int(status_of(child)[NICENESS_AT]) > os.nice(0))
+        assert Path(f"/proc/{child}/cmdline").read_bytes().endswith(b"\0cpu\0")
         assert "libtorch" not in Path(f"/proc/{service.process.pid}/maps").read_text()
     try:
         wait_until(lambda: not status_of(child))

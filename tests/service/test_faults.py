@@ -190,13 +190,14 @@ def test_what_redis_loses_while_the_gateway_is_down_is_counted(site):
 
 def test_a_small_redis_drains_after_the_worker_was_held_up(site):
     site.redis.run("CONFIG SET", "maxmemory", "16mb")
-    (first,), ports = site.ports(1), range(30_000, 32_000)
-    with one_result_each(site, 1 + 3 * len(ports)):
+    used = site.redis.client().info("memory")["used_memory"]
+    site.redis.run("SETRANGE", "ballast", (11 << 20) - used, "x")  # so that few flows fill it
+    (first,), ports = site.ports(1), site.ports(600)
+    with one_result_each(site, 1 + len(ports)):
         hold = site.mark("worker", "hold", first)
         site.feed([first])
         site.worker.wait_for(hold.name)
-        for pair in (5, 6, 7):
-            site.feed(ports, pair=pair, size=600)
+        site.feed(ports, size=600)
         site.capture.wait_for("near its maxmemory")
         hold.unlink()
     site.redis.run("CONFIG SET", "maxmemory", "0")

@@ -42,7 +42,7 @@ def test_replies_come_in_order_and_records_follow_the_scores_of_their_flows(bus)
     scored, recorded = set(), []
     for batch in Collector(bus).received:
         if isinstance(batch, RecordBatch):
-            recorded += batch.records["flow_id"]
+            recorded += batch.records["flow_id"].to_list()
             assert scored >= set(recorded)
         else:
             scored.update(batch.results.flows["flow_id"].tolist())
@@ -77,12 +77,10 @@ def test_every_flow_is_counted_however_its_batch_ends():
         run(left := upload([20]), until=lambda: [20] in model.calls)
         left.abandon()
         model.gate.set()
-    assert_balanced(value := Samples(generate_latest(metrics.registry).decode()))
+    assert_balanced(value := Samples(generate_latest(metrics.registry).decode()), tap=False)
     assert (value("flows_total"), value("results_total"), value("flows_waiting")) == (6, 3, 0)
-    assert [value("flows_dropped_total", reason=why) for why in ("set_aside", "abandoned")] == [
-        2,
-        1,
-    ]
+    dropped = [value("flows_dropped_total", reason=why) for why in ("set_aside", "abandoned")]
+    assert dropped == [2, 1]
 
 
 def judged(*rows):

@@ -233,7 +233,7 @@ class Learner:
             return State.WATCHING, 1, drift if drifting else summary
         if extent.flows_seen:
             return State.LEARNING, *learning_summary(extent, self._options)
-        return State.WAITING, 0, "Waiting for a tap to learn from. Until then there are no alerts."
+        return State.WAITING, 0, "Waiting for a tap to learn from."
 
     def _kept(self, model: ModelRef | None, trial: Trial | None = None) -> KeptModel | None:
         if model is None or (archive := self._registry.archives.get(model.id)) is None:

@@ -70,7 +70,7 @@ def learning_summary(extent: Extent, options: LearningOptions) -> tuple[float, s
         span += f" of {clock_time(options.target_seconds)}"
     return min(reached, enough, 1.0), (
         f"Learning this network: {flows} flows in {span}. "
-        "Then a model is trained and put to use, and alerts begin."
+        "Until a model is trained on them, only blatant attacks alert."
     )
 
 
