@@ -15,7 +15,8 @@ from typing import Any
 from urllib.parse import quote
 
 import uvicorn
-from fastapi import Depends, FastAPI, Request
+from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi.dependencies.utils import get_flat_params
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -26,7 +27,6 @@ from oddflow.service.access import Guard, Tokens, describe_guard, is_loopback
 from oddflow.service.bus import OverloadError, UnavailableError
 from oddflow.service.connections import MAX_CONNECTIONS, MAX_HEADER_BYTES, BoundedConnection
 from oddflow.service.metrics import Metrics
-from oddflow.service.query import refuse_unknown_parameters
 from oddflow.service.runtime import LASTING_BUG_SECONDS, bugs, log
 from oddflow.service.state import DISK_FULL
 from oddflow.settings import SettingsError, clean_token
@@ -112,6 +112,18 @@ def first_fault(errors: Sequence[Mapping[str, Any]]) -> str:
     """Pydantic's findings in one line, like every other error."""
     place = ".".join(map(str, errors[0]["loc"])) or "body"
     return f"{place}: {errors[0]['msg']}"
+
+
+async def refuse_unknown_parameters(request: Request) -> None:
+    """A mistyped filter that was ignored would give a wrong answer that looks right."""
+    if not request.query_params:
+        return
+    declared = {field.alias for field in get_flat_params(request.scope["route"].dependant)}
+    known = sorted(declared.difference(request.path_params))
+    for name in request.query_params:
+        if name not in known:
+            hint = f"this route takes {', '.join(known) or 'none'}"
+            raise HTTPException(422, f"unknown parameter {name[:100]!r}: {hint}")
 
 
 def base_app(metrics: Metrics, check_ready: Callable[[], object]) -> FastAPI:

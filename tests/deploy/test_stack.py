@@ -80,11 +80,13 @@ def test_the_stack_scores_and_every_panel_has_data(
         up = {series["metric"]["role"]: series["value"][1] for series in ask("up")}
         assert up == {"gateway": "1", "worker": "1", "capture": "1"}
         check_rules()
-        check_manual()
+        served = {name for name in api("metadata") if name.startswith("oddflow_")}
+        series = ask('{__name__=~"oddflow_.*"}')
         for name in ("tap", "worker", "gateway"):
             stack.stop(name)
             assert set() < kernels_in(stack.log(name)) <= compiled
         check_state(open_folder / "state")
+        check_manual(served, series)
 
 
 def compile_kernels():
@@ -128,7 +130,7 @@ def check_state(state):
     assert {name: mode for name, mode in modes.items() if mode} == {"eve.json": 0o040}
 
 
-def check_manual():
+def check_manual(served, series):
     """docs/metrics.md has each metric that the roles serve, with its labels, and no other."""
     manual = (ROOT / "docs" / "metrics.md").read_text()
     assert all(f"`{rule['alert']}`" in manual for rule in alert_rules())
@@ -137,9 +139,8 @@ def check_manual():
         f"oddflow_{name}": set(re.findall(r"\w+", labels))
         for name, labels in re.findall(r"`(\w+)(.*?)`", " ".join(cells))
     }
-    served = {name for name in api("metadata") if name.startswith("oddflow_")}
-    assert set(listed) == served
-    for series in ask('{__name__=~"oddflow_.*"}'):
-        name = series["metric"]["__name__"]
+    assert (set(listed) - served, served - set(listed)) == (set(), set())
+    for labels in (each["metric"] for each in series):
+        name = labels["__name__"]
         name = name if name in served else name.rpartition("_")[0]  # part of a histogram
-        assert series["metric"].keys() - ADDED_LABELS == listed[name], name
+        assert labels.keys() - ADDED_LABELS == listed[name], name
