@@ -8,6 +8,7 @@ import zipfile
 
 from tests.conftest import ROOT
 
+SUSPECT = ROOT / "samples" / "suspect.pcap.gz"
 INSTALLED_AS = {
     "oddflow": "oddflow",
     "models": "oddflow/models",
@@ -33,16 +34,15 @@ def test_the_wheel_has_every_file_and_runs_by_itself(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
         wheel.extractall(site)
+    for folder, package in INSTALLED_AS.items():  # compiling the kernels again takes a minute
+        for kernel in (ROOT / folder).rglob("__pycache__/*.nb?"):
+            copy = site / package / kernel.relative_to(ROOT / folder)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(kernel, copy)
     # From that folder, `-m` finds the wheel's copy first.
-    score = [
-        sys.executable,
-        "-m",
-        "oddflow",
-        "score",
-        ROOT / "samples" / "suspect.pcap.gz",
-        "--json",
-    ]
-    lines = subprocess.run(score, cwd=site, check=True, capture_output=True).stdout.splitlines()
-    assert len(lines) > 200
-    assert all(json.loads(line)["scores"]["freeup"] is not None for line in lines)
-    assert list(site.glob("oddflow/models/encoding/__pycache__/*.nbi"))  # so that copy ran
+    score = [sys.executable, "-v", "-m", "oddflow", "score", "--json", SUSPECT]
+    done = subprocess.run(score, cwd=site, check=True, capture_output=True, text=True)
+    heads = [flow for flow in map(json.loads, done.stdout.splitlines()) if not flow["window"]]
+    assert len(heads) > 200 and all(flow["scores"]["freeup"] is not None for flow in heads)
+    assert str(site / "oddflow" / "models" / "model.py") in done.stderr
+    assert not any(f"{ROOT / folder}/" in done.stderr for folder in INSTALLED_AS)

@@ -75,6 +75,7 @@ def compile(captures: Captures) -> None:
     from oddflow.models.neighbours.search import Neighbours
     from oddflow.models.presets import PRESETS
     from oddflow.service.capture.source import warm_up
+    from oddflow.traffic.names.credentials import mask_credentials
     from oddflow.traffic.options import TrafficOptions
     from oddflow.training.sample import Sample
     from oddflow.training.train import Trainer
@@ -82,6 +83,7 @@ def compile(captures: Captures) -> None:
     options, preset = TrafficOptions(), PRESETS["default"]
     sample = Sample.draw(CaptureReader(captures, options), COMPILED_ON_FLOWS)
     warm_up(options)
+    mask_credentials(sample.heads)
     load(device="cpu").warm_up()
     PRESETS["paper"].encode(sample.heads)
     Neighbours.fit(sample.heads).score(preset.encode(sample.heads))
