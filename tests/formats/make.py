@@ -11,8 +11,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import httpx
-
 import oddflow
 from oddflow.models.model import load
 from oddflow.models.results import Thresholds
@@ -24,7 +22,7 @@ from tests.service.processes import Role, wait_until
 from tests.training.office import Office, capture
 
 LEARNED_FLOWS = 600
-SCAN = [(86_400 + port / 100, ip("10.9.9.9", "10.0.0.9", tcp(9, port, "S"))) for port in range(60)]
+SCAN = [(86_400 + port / 100, ip("10.9.9.9", "10.0.0.9", tcp(9, port, "S"))) for port in range(200)]
 
 
 def use_a_service(state: Path, captures: Path) -> dict:
@@ -32,7 +30,7 @@ def use_a_service(state: Path, captures: Path) -> dict:
     (captures / "1.pcap").write_bytes(capture(Office(0).normal(LEARNED_FLOWS)))
     options = "--learn-flows", LEARNED_FLOWS, "--learn-effort", 0.1, "--port", 0, "--state", state
     with Role("serve", "--follow", captures, *options) as serve:
-        http = httpx.Client(base_url=serve.url)
+        http = serve.client()
         wait_until(lambda: http.get("/model").json()["calibrated"], 600, pause=0.5)
         (captures / "2.pcap").write_bytes(pcap(SCAN, RAW))
         incident = wait_until(lambda: alerts_in(state), 60)[0]["alert"]["metadata"]["incident"][0]
@@ -42,13 +40,14 @@ def use_a_service(state: Path, captures: Path) -> dict:
         http.put("/thresholds", json={"false_alarm_rate": 0.0005}).raise_for_status()
         assert serve.terminate() == 0
     with Role("serve", *options) as serve:
-        http = httpx.Client(base_url=serve.url)
+        http = serve.client()
         said = {name: http.get(f"/{name}").json() for name in ("thresholds", "suppressions")}
         said["incident"] = http.get(f"/alerts/{incident}").json()
         said["model"] = http.get("/model").json()["id"]
         said["flows_learned"] = http.get("/learning").json()["flows"]
         assert serve.terminate() == 0
-    return said | {"made_at": time.time()}
+    packets = sorted(read(path.read_bytes())[1].packets for path in captures.iterdir())
+    return said | {"made_at": time.time(), "packets_read": packets}
 
 
 def queued(out: Path, heads: Heads) -> None:
@@ -65,8 +64,9 @@ def main(version: str) -> None:
     (out := Path(__file__).with_name(version)).mkdir()
     with tempfile.TemporaryDirectory() as captures:
         expected = use_a_service(out / "state", Path(captures))
-    for lock in (out / "state").glob("*lock"):
-        lock.unlink()
+    for name in ("*lock", "token"):
+        for path in (out / "state").glob(name):
+            path.unlink()
     shutil.copytree(out / "state/models/current", out / "model")
     probe = capture(Office(1).normal(5)) + pcap(SCAN[:2], RAW)
     (out / "probe.pcap").write_bytes(probe)

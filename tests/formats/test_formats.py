@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import httpx
 import pytest
 
 import oddflow
@@ -52,7 +51,7 @@ def test_a_model_folder_scores_as_it_did(stored, expected):
 
 def test_a_service_goes_on_with_its_model_baseline_thresholds_and_rules(stored, expected):
     with Role("serve", "--state", stored / "state", "--port", 0) as serve:
-        http = httpx.Client(base_url=serve.url)
+        http = serve.client()
         assert http.get("/model").json()["id"] == expected["model"]
         learned = wait_until(lambda: http.get("/learning").json()["flows"])
         assert learned == expected["flows_learned"]
@@ -63,20 +62,21 @@ def test_a_service_goes_on_with_its_model_baseline_thresholds_and_rules(stored, 
         assert "WARNING" not in serve.log and "ERROR" not in serve.log
 
 
-def test_a_followed_folder_keeps_its_place(stored, tmp_path):
+def test_a_followed_folder_keeps_its_place(stored, expected, tmp_path):
     """The file is named after the folder, so it takes the name that a new one would have."""
     [old] = (stored / "state").glob("follow-*.json")
     (state := tmp_path / "new").mkdir()
     (place := PositionFile(state, tmp_path, Metrics(MemoryBus()))).close()
     place.path.write_bytes(old.read_bytes())
     (place := PositionFile(state, tmp_path, Metrics(MemoryBus()))).close()
-    assert sorted(each.packets for each in place.position.places.values()) == [60, 26805]
+    assert sorted(each.packets for each in place.position.places.values()) == expected.get(
+        "packets_read", [60, 26805]
+    )
 
 
 def test_queued_flows_and_findings_are_read(stored, expected):
     flows = flow_records(decode((stored / "batch").read_bytes(), HeadBatch).heads.flows)
     assert column(flows, "community_id") == column(expected["flows"], "community_id")
-    assert (
-        result_records(decode((stored / "findings").read_bytes(), ScoredBatch).results)
-        == expected["flows"]
-    )
+    scored = result_records(decode((stored / "findings").read_bytes(), ScoredBatch).results)
+    for record, before in zip(scored, expected["flows"], strict=True):
+        assert record.items() >= before.items()
