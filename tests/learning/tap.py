@@ -1,6 +1,7 @@
 """Scored batches as a tap's workers send them, at any time and volume."""
 
 from itertools import count
+from uuid import uuid4
 
 import numpy as np
 
@@ -34,7 +35,7 @@ def judged(heads, anomalous=0, share=1.0, model="first", rate=0.001):
     scores = np.zeros((len(heads), len(DETECTORS)), np.float32)
     results = Results(heads.flows, scores[:, 0], scores, verdicts, {})
     rows = rows_with_packets(results, share)
-    return ScoredBatch("batch", model, Origin.TAP, rate, results, rows, heads.take(rows))
+    return ScoredBatch(uuid4().hex, model, Origin.TAP, rate, results, rows, heads.take(rows))
 
 
 def confirmed(port):
@@ -51,7 +52,7 @@ def recorded(seconds, client):
     stream = FlowStream(TrafficOptions(records=True))
     list(stream.feed(pcap(packets, RAW)))
     list(stream.finish())
-    return RecordBatch("batch", Origin.TAP, "", stream.take_records())
+    return RecordBatch(uuid4().hex, Origin.TAP, "", stream.take_records())
 
 
 def seconds_of(heads):

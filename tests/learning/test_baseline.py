@@ -183,6 +183,19 @@ def test_all_of_it_survives_a_restart_even_with_another_span(saved, tmp_path, sp
     assert extent.seconds == pytest.approx(HOUR, rel=0.02)
 
 
+def test_a_batch_that_comes_again_after_a_restart_counts_once(tmp_path):
+    scores, records = judged(flows_at(0, HOUR, 100)), recorded(0, "10.0.0.1")
+    drawn = []
+    for _ in range(2):
+        store = opened(tmp_path)
+        store.add_scores(scores)
+        store.add_records(records)
+        store.save()
+        drawn.append(store.draw())
+    assert drawn[1][1] == 100
+    np.testing.assert_equal(*(to_arrays(observed) for *_, observed in drawn))
+
+
 def clients_in(store):
     return set(store.draw()[2].contacts["src_ip"])
 
@@ -250,7 +263,7 @@ def test_a_long_run_saves_its_slots_each_minute_and_its_profiles_seldom(tmp_path
         clock.monotonic = lambda now=DAY + second: now
         store.add_scores(judged(flows_at(0, 1, 1)))
         store.save_if_due()
-    assert (written.count(TOTALS), len(written)) == (4, 4 + 60)
+    assert (written.count(TOTALS), len(written)) == (4, 4 + 2 * 60)  # a slot, and its batches
     store.save(totals=False)
     store.save()  # as the service stops
     assert written.count(TOTALS) == 5

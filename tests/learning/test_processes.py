@@ -13,7 +13,7 @@ import pytest
 import oddflow
 from oddflow.models import folder
 from tests.conftest import ROOT
-from tests.service.doubles import capture_from
+from tests.service.doubles import alerts_in, capture_from
 from tests.service.processes import START_SECONDS, Role, wait_until
 
 NORMAL, SUSPECT = (ROOT / "samples" / f"{name}.pcap.gz" for name in ("normal", "suspect"))
@@ -58,6 +58,7 @@ def test_a_sidecar_learns_and_trains_through_two_kills(tmp_path):
         status = until(http, "/learning", lambda _: True)
         assert status["state"] == "learning" and 0 < status["progress"] < 1
         (captures / "1.pcap").write_bytes(normal)
+        (captures / "2.pcap.gz").write_bytes(SUSPECT.read_bytes())  # it must wait for the model
         child = wait_until(lambda: child_of(service), START_SECONDS)
         wait_until(lambda: int(status_of(child)[NICENESS_AT]) > os.nice(0))
         assert Path(f"/proc/{child}/cmdline").read_bytes().endswith(b"\0cpu\0")
@@ -74,6 +75,9 @@ def test_a_sidecar_learns_and_trains_through_two_kills(tmp_path):
         assert model["learning"]["error"] is None and model["trained_on"]["flows"] > 1000
         summary = http.post("/score", content=SUSPECT.read_bytes()).json()["summary"]
         assert summary["model"] == model["id"] and summary["anomalous"] > 0
+        [shell] = until(http, "/flows?port=4444", lambda found: found["total"])["flows"]
+        assert shell["anomalous"]
+        assert wait_until(lambda: alerts_in(state), 60)
         assert service.terminate() == 0
     card, contents = folder.read(state / "models" / "current")
     assert card.id == model["id"] and contents.profiles

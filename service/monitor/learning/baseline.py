@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from cachetools import FIFOCache
 
 from oddflow.addresses import HomeNet
 from oddflow.behaviour.baseline import Baseline, to_arrays
@@ -32,6 +34,8 @@ from oddflow.traffic.heads import Heads
 FORMAT_VERSION = 2
 TOTALS = "totals.safetensors"
 SLOT_FILES = "slot-*.safetensors"
+SLOT_BATCHES = "batches.safetensors"
+MAX_BATCHES = 4096  # more than a followed folder sends again after a crash
 # Saves grow rarer as a run grows longer: a kill loses a twentieth of it, up to the limits below.
 # They also take no more than a twentieth of the time.
 SAVE_SHARE = 0.05
@@ -49,6 +53,23 @@ class Extent:
     seconds: float = 0.0
     full: bool = False
     share: float = 1.0
+
+
+class _LatestBatches:
+    """Saved with what they added, so that one which comes again after a restart counts once."""
+
+    def __init__(self, saved: Arrays) -> None:
+        self._digests: FIFOCache[int, None] = FIFOCache(MAX_BATCHES)
+        self._digests.update(dict.fromkeys(saved["batches"].tolist() if "batches" in saved else ()))
+
+    def add(self, batch_id: str) -> bool:
+        """False if it has come before."""
+        digest = int.from_bytes(hashlib.blake2b(batch_id.encode(), digest_size=7).digest())
+        new, self._digests[digest] = digest not in self._digests, None
+        return new
+
+    def to_arrays(self) -> Arrays:
+        return {"batches": np.array(list(self._digests), np.int64)}
 
 
 class BaselineStore:
@@ -72,6 +93,8 @@ class BaselineStore:
         self._unsaved = any(slot.unsaved for slot in self._sample.slots.values())
         if totals := _read(folder / TOTALS) or {}:
             self._drift.restore(group_of("drift", totals))
+        self._scored = _LatestBatches(_read(folder / SLOT_BATCHES) or {})
+        self._recorded = _LatestBatches(totals)
         # Version 1's habits have no times. They go together, once the sample has rolled past them.
         habits = group_of("habits-0", totals)
         self._undated_until_ns = (
@@ -81,14 +104,16 @@ class BaselineStore:
 
     def add_scores(self, batch: ScoredBatch) -> None:
         with self._lock:
-            self._sample.add(batch)
-            self._drift.add(batch)
-            self._unsaved = True
+            if self._scored.add(batch.batch_id):
+                self._sample.add(batch)
+                self._drift.add(batch)
+                self._unsaved = True
 
     def add_records(self, batch: RecordBatch) -> None:
         with self._lock:
-            self._profiles.add(batch.records)
-            self._unsaved |= len(batch.records) > 0
+            if len(batch.records) and self._recorded.add(batch.batch_id):
+                self._profiles.add(batch.records)
+                self._unsaved = True
 
     def expire(self) -> None:
         with self._lock:
@@ -133,10 +158,11 @@ class BaselineStore:
             if not self._unsaved:
                 return
             self._unsaved = not totals
-            slots = list(self._sample.slots.values())
+            slots, batches = list(self._sample.slots.values()), self._scored.to_arrays()
         try:
             with self._counting_errors:
                 self._save_slots(slots)
+                write_arrays(self._folder / SLOT_BATCHES, batches, FORMAT_VERSION)
                 if totals:
                     self._save_totals()
         except OSError:
@@ -146,7 +172,9 @@ class BaselineStore:
     def _save_totals(self) -> None:
         with self._lock:
             drift, observed = self._drift.to_arrays(), self._profiles.observed()
+            batches = self._recorded.to_arrays()
         totals = nested("drift", drift) | {"undated_until_ns": np.array([self._undated_until_ns])}
+        totals |= batches
         if observed.kinds:
             totals |= nested("profiles", to_arrays(observed))
         write_arrays(self._folder / TOTALS, totals, FORMAT_VERSION)
