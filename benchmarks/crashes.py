@@ -97,8 +97,9 @@ def run_role(folder: Path, args: list[str]) -> None:
         real = getattr(IncidentManager, method)
 
         def add(manager, batch):
-            real(manager, batch)
+            is_new = real(manager, batch)
             os.write(seen, f"\n{json.dumps([method, batch.batch_id, ids_of(batch)])}".encode())
+            return is_new
 
         setattr(IncidentManager, method, add)
 

@@ -51,6 +51,14 @@ class MonitorOptions:
     flow_log: FlowLogOptions = field(default_factory=FlowLogOptions)
 
 
+@dataclass
+class _Unacked:
+    delivery: Delivery
+    added_at: float
+    # The learner gets it only once the history knows its ID, so that it never learns one twice.
+    unlearned: ScoredBatch | RecordBatch | None
+
+
 class Monitor:
     def __init__(
         self, bus: Bus, redis: str | None, state: Path, metrics: Metrics, options: MonitorOptions
@@ -76,7 +84,7 @@ class Monitor:
         self._active = threading.Event()
         self._standing_by = ""  # why, as it was last logged
         self._errors = ErrorLog("the monitor")
-        self._unacked: dict[str, tuple[Delivery, float]] = {}  # by entry, with when each was added
+        self._unacked: dict[str, _Unacked] = {}  # by entry, oldest first
         self._take_at = self._renew_at = 0.0
         self._seen: FIFOCache[tuple[type, str], None] = FIFOCache(MAX_REMEMBERED_BATCHES)
         gauge = metrics.gauge("monitor", "1 in the gateway that keeps the alerts and learns.")
@@ -146,11 +154,12 @@ class Monitor:
 
     def _stop(self) -> None:
         self._active.clear()
-        added, self._unacked = self._unacked, {}
-        self._parts.close()  # each stores what it has
+        added, self._unacked = list(self._unacked.values()), {}
+        with self._parts:  # each stores what it has
+            self._learn(added)
         with suppress(UnavailableError):
-            for delivery, _ in added.values():
-                self._bus.ack(delivery)
+            for each in added:
+                self._bus.ack(each.delivery)
 
     def _step(self) -> None:
         self._follow_claim()
@@ -172,7 +181,7 @@ class Monitor:
 
     def _take(self) -> list[Delivery]:
         if self._unacked and time.monotonic() > self._renew_at:
-            self._bus.renew([delivery for delivery, _ in self._unacked.values()])
+            self._bus.renew([each.delivery for each in self._unacked.values()])
             self._renew_at = time.monotonic() + self._bus.lease / 6
         if lapsed := self._bus.reclaim([Queue.MONITOR]):
             return [lapsed]
@@ -186,12 +195,21 @@ class Monitor:
 
         Only on a full disk is a batch acked while its incidents wait in memory, so alerts go on.
         """
-        if due := [delivery for delivery, at in self._unacked.values() if at < added_before]:
+        if due := [each for each in self._unacked.values() if each.added_at < added_before]:
             self.incidents.commit()
+            self._learn(due)
             self.learner.publish_quota()
-        for delivery in due:
-            self._bus.ack(delivery)
-            del self._unacked[delivery.entry]
+        for each in due:
+            self._bus.ack(each.delivery)
+            del self._unacked[each.delivery.entry]
+
+    def _learn(self, added: list[_Unacked]) -> None:
+        for each in added:
+            batch, each.unlearned = each.unlearned, None
+            if isinstance(batch, ScoredBatch):
+                self.learner.add_scores(batch)
+            elif batch:
+                self.learner.add_records(batch)
 
     def _add(self, delivery: Delivery) -> None:
         if delivery.entry in self._unacked:  # its lease lapsed during an outage
@@ -207,25 +225,23 @@ class Monitor:
         assert isinstance(batch, ScoredBatch | RecordBatch)
         if batch.origin is Origin.TAP:
             self._on_tap()
+        is_new = False
         if (key := (type(batch), batch.batch_id)) not in self._seen:
-            if isinstance(batch, ScoredBatch):
-                self._add_scores(batch)
-            else:
-                self._add_records(batch)
+            is_new = self._hand_on(batch)
             self._seen[key] = None
-        self._unacked[delivery.entry] = delivery, time.monotonic()
+        unlearned = batch if is_new else None
+        self._unacked[delivery.entry] = _Unacked(delivery, time.monotonic(), unlearned)
 
-    def _add_scores(self, batch: ScoredBatch) -> None:
+    def _hand_on(self, batch: ScoredBatch | RecordBatch) -> bool:
+        """False if an earlier monitor had stored it, though perhaps not in the flow log."""
+        if isinstance(batch, RecordBatch):
+            self.flow_log.add_records(batch)
+            return self.incidents.add_records(batch)
         self.flow_log.add_scores(batch)
-        self.incidents.add_scores(batch)
-        self.learner.add_scores(batch)
+        is_new = self.incidents.add_scores(batch)
         if batch.origin is not Origin.UPLOAD:
             self.recent.add(batch)
-
-    def _add_records(self, batch: RecordBatch) -> None:
-        self.flow_log.add_records(batch)
-        self.incidents.add_records(batch)
-        self.learner.add_records(batch)
+        return is_new
 
     def _give_up(self, delivery: Delivery, reason: str, why: str) -> None:
         if dead_letter(self._bus, delivery, why):

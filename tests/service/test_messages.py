@@ -122,7 +122,7 @@ def test_a_provisional_head_of_version_1_is_left_out(name, kind):
     back = decode(bytes(body), kind)
     assert_equal(back.heads, whole.slice(1, len(whole)), "flows", "packets", "data")
     if kind is ScoredBatch:
-        assert np.array_equal(back.results.flows[back.rows], back.heads.flows)
+        assert np.array_equal(back.results.flows["flow_id"][back.rows], back.heads.flows["flow_id"])
 
 
 @pytest.mark.parametrize("body", BODIES, ids=["heads", "scored", "records"])

@@ -69,6 +69,10 @@ def test_a_batch_that_comes_twice_counts_once_and_a_damaged_one_is_set_aside(bus
         wait_until(lambda: not bus.depths()[Queue.MONITOR])
         assert front.http.get("/learning").json()["flows"] == 2
     assert sample(front.metrics, "batches_set_aside_total", reason="unreadable") == 1
+    bus.put(Queue.MONITOR, message)
+    with gateway_on(bus, tmp_path) as front:
+        wait_until(lambda: not bus.depths()[Queue.MONITOR])
+        assert front.http.get("/learning").json()["flows"] == 2
 
 
 def test_a_batch_that_meets_a_bug_is_counted_and_holds_up_no_other(tmp_path, monkeypatch):

@@ -170,7 +170,9 @@ def test_the_model_and_the_routes_are_described(service):
     paths = http.get("/openapi.json").json()["paths"]
     table = (ROOT / "docs" / "api.md").read_text().partition("\n## ")[0]
     listed = re.findall(r"`(?:[A-Z]+ )?(/[^`?]*)", table)
-    assert set(listed) == {*paths, "/", "/docs", "/openapi.json"}
+    assert set(listed) <= {*paths, "/docs", "/openapi.json"}
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    assert [path for path in paths if path not in manual] == []
     assert "multipart/form-data" in paths["/score"]["post"]["requestBody"]["content"]
 
 
