@@ -55,7 +55,7 @@ class BoundedConnection(H11Protocol):
 
     def on_response_complete(self) -> None:
         self._await_request()
-        super().on_response_complete()  # type: ignore[no-untyped-call]
+        super().on_response_complete()
 
     def send_400_response(self, msg: str) -> None:
         if len(self.conn.trailing_data[0]) > MAX_HEADER_BYTES:

@@ -80,6 +80,16 @@ groups:
           summary: "{{ $labels.instance }} dropped flows unscored: {{ $labels.reason }}"
           description: Check Redis and the scoring workers.
 
+      - alert: OddflowTrafficLost
+        expr: >-
+          increase(oddflow_results_lost_total[30m]) > 0
+          or increase(oddflow_records_dropped_total[30m]) > 0
+          or increase(oddflow_files_lost_total[30m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Traffic that {{ $labels.instance }} was to read did not reach the monitor"
+          description: It raised no alert. Redis restarted or is full, or a followed file was lost.
+
   - name: oddflow-pipeline
     rules:
       - alert: OddflowNoWorker

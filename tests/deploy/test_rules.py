@@ -31,6 +31,9 @@ HEALTHY = {
     'oddflow_alerts_lost_total{output="syslog",reason="refused"}': "3x60",
     'oddflow_alerts_waiting{output="eve"}': "0x60",
     'oddflow_write_errors_total{what="alerts"}': "0x60",
+    "oddflow_results_lost_total": "0x60",
+    "oddflow_records_dropped_total": "0x60",
+    "oddflow_files_lost_total": "0x60",
     "oddflow_internal_errors_total": "2x60",
     'oddflow_batches_set_aside_total{reason="failing"}': "0x60",
 }
@@ -55,6 +58,7 @@ CASES = {
     "OddflowAlertsLost": ("oddflow_alerts_lost", ONE_MORE, COMES_ON),
     "OddflowAlertsStuck": ("oddflow_alerts_waiting", COMES_ON, BLINKS_ON),
     "OddflowWritesFailing": ("oddflow_write_errors", ONE_MORE, COMES_ON),
+    "OddflowTrafficLost": ("oddflow_results_lost", ONE_MORE, COMES_ON),
     "OddflowBug": ("oddflow_internal_errors", ONE_MORE, COMES_ON),
     "OddflowBatchesSetAside": ("oddflow_batches_set_aside", ONE_MORE, COMES_ON),
 }
@@ -84,6 +88,8 @@ def test_each_rule_fires_alone_and_is_otherwise_quiet(program, tmp_path):
     cases = [
         case("healthy", {}),
         case("a silent tap", silence, "OddflowTapSilent"),
+        case("lost records", {"oddflow_records_dropped": ONE_MORE}, "OddflowTrafficLost"),
+        case("a lost file", {"oddflow_files_lost": ONE_MORE}, "OddflowTrafficLost"),
         case("no packets, and no tap", silence | {"oddflow_tap_up": "_"}),
         case("a high share of few flows", few_flows | {"oddflow_flows_without": "0x60"}),
     ]

@@ -19,6 +19,7 @@ SAMPLES = ROOT / "samples"
 GATEWAY, PROMETHEUS = "http://127.0.0.1:8000", "http://127.0.0.1:9090"
 LONGEST_REPLAY_SECONDS = 90
 ADDED_LABELS = {"__name__", "job", "instance", "role", "le"}
+ONLY_WITH_FOLLOW = {"oddflow_files_lost_total"}
 WHO_READS = {
     "gateway": {"token", "redis_url"},
     "redis": {"redis.conf"},
@@ -119,7 +120,7 @@ def check_rules():
     for rule in alert_rules():
         for selector in re.findall(r"\b(?:oddflow_\w+|up\b)(?:\{.*?\})?", rule["expr"]):
             # A counter by reason has no series until it counts.
-            assert ask(selector) or selector in api("metadata"), selector
+            assert ask(selector) or selector in {*api("metadata"), *ONLY_WITH_FOLLOW}, selector
 
 
 def check_state(state):
@@ -139,7 +140,7 @@ def check_manual(served, series):
         f"oddflow_{name}": set(re.findall(r"\w+", labels))
         for name, labels in re.findall(r"`(\w+)(.*?)`", " ".join(cells))
     }
-    assert (set(listed) - served, served - set(listed)) == (set(), set())
+    assert (set(listed) - served, served - set(listed)) == (ONLY_WITH_FOLLOW, set())
     for labels in (each["metric"] for each in series):
         name = labels["__name__"]
         name = name if name in served else name.rpartition("_")[0]  # part of a histogram
