@@ -26,6 +26,7 @@ NOT_RUN = {
     r".*--device cuda": "needs a GPU",
     r"docker |kubectl ": "needs an engine or a cluster; tests/deploy checks the files",
     r"sudo |python3 -m venv|/opt/|useradd|install |editor|systemctl": "changes the machine",
+    r"journalctl ": "needs the unit to run",
     r"tcpdump -i \w+ .*-w [^-]": "records until it is stopped",
     r"curl -X POST \S+/model/": "needs a day's baseline; tests/learning calls these routes",
     r"export |ODDFLOW_\w+=\S+$": "only sets a variable",

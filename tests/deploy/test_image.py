@@ -95,3 +95,8 @@ def test_the_image_is_given_all_that_it_copies_and_installs():
 def test_the_image_has_the_pytorch_that_the_tests_run_on():
     tested = re.search(r"^TORCH := (\S+)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1]
     assert f"TORCH={tested}" in instructions("ARG")
+
+
+def test_make_upgrades_pip_before_it_asks_for_the_cpu_build(program):
+    steps = output_of(program("make"), "--dry-run", "-B", "install", "DEVICE=cpu", cwd=ROOT)
+    assert steps.index("--upgrade pip") < steps.index("whl/cpu") < steps.index(".[cpu,dev]")
