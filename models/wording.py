@@ -81,7 +81,7 @@ WORDS = {
     "content": Words("payload is {}", _content, "payload"),
     "client_content": Words("the client's data is {}", _content, "payload"),
     "server_content": Words("the server's data is {}", _content, "payload"),
-    "mean_size": Words("mean payload size {} bytes", _clipped, "size"),
+    "mean_size": Words("typical payload size {} bytes", _clipped, "size"),
     "payload": Words("unusual payload bytes at offset {offset} of the IP packet", None),
     "protocol": Words("IP protocol {}", _one_of(*PROTOCOL_NAMES)),
     "ip_version": Words("IP version {}"),

@@ -288,12 +288,34 @@ def _read_labels(sheet: Sheet, flow: Record, packets: Records, stored: Bytes) ->
 
 
 @inline
+def _geometric_mean_size(packets: Records) -> int:
+    """Of the payloads. One full segment would hide several keystrokes from the plain mean."""
+    logs, count = 0.0, 0
+    for index in range(len(packets)):
+        if packets[index].payload:
+            logs, count = logs + np.log(packets[index].payload), count + 1
+    return min(round(np.exp(logs / count)), f.MAX_VALUE) if count else 0
+
+
+@inline
+def _begins_record(sheet: Sheet) -> bool:
+    """Whether any packet of a window does. Only those have their first bytes in the grid."""
+    found = False
+    for row in range(0, FLOW_FIELDS, f.COLUMNS):
+        found |= sheet[row + f.LEAD, VALUE] != MISSING
+    return found
+
+
+@inline
 def _read(sheet: Sheet, flow: Record, packets: Records, stored: Bytes) -> None:
     headers.read_flow(sheet, flow, packets[0].transport_at)
     in_doubt = _read_rows(sheet, flow, packets, stored)
     in_doubt |= _read_labels(sheet, flow, packets, stored)
     if flow.window:
         windows.summarise(sheet, 0 + flow.packets)
+        sheet[f.MEAN_SIZE, VALUE] = _geometric_mean_size(packets[: flow.packets])
+        if flow.app_proto == TLS and not _begins_record(sheet):  # it may be TLS no longer
+            sheet[f.APPLICATION, VALUE] = MISSING
     elif flow.proto == TCP and _lacks_packets(flow, packets, stored):
         # Nothing says which row a packet would have had, unless it is the SYN.
         in_doubt, opening = True, _tcp_flags(packets, stored, 0) & (SYN | ACK)
