@@ -31,7 +31,7 @@ GPU_BATCHES = {
 
 
 def random_batch(config: DisenMambaConfig, flows: int, device: str) -> list[Tensor]:
-    shape = (flows, config.packets, config.length)
+    shape = (flows, config.packets, config.length * config.patch)
     tokens = torch.randint(BYTE_VALUES, shape, dtype=torch.int16, device=device)
     if config.objective == "reconstruct":
         return [tokens]

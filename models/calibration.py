@@ -16,6 +16,9 @@ KNOTS = 200
 TAIL_SHARE = 0.02  # of the held-out flows, from which the exponential tail is fitted
 MIN_IN_TAIL = 10
 BLEND_RESOLUTION = 0.25
+# The networks never learn the held-out flows, and are slow to learn rare ones. The neighbours know
+# both. So the blend counts in full only up to a multiple of the neighbours' score and a margin.
+MAX_RATIO, RATIO_MARGIN, SHARE_BEYOND = 2.0, 0.5, 0.01
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Calibration:
     weights: dict[str, float]  # by detector; they sum to 1
     blend: Tail
     windows: Calibration | None = None  # None if training saw too few to judge them
+    max_ratio: float | None = None  # None without neighbours, and in a folder of format 1
 
     def save(self) -> dict[str, Any]:
         """For JSON, without the parts that it lacks."""
@@ -75,18 +79,20 @@ class Calibration:
     def restore(saved: dict[str, Any]) -> Calibration:
         windows = Calibration.restore(saved["windows"]) if saved.get("windows") else None
         tails = {name: Tail(**tail) for name, tail in saved["tails"].items()}
-        return Calibration(tails, saved["weights"], Tail(**saved["blend"]), windows)
+        blend = Tail(**saved["blend"])
+        return Calibration(tails, saved["weights"], blend, windows, saved.get("max_ratio"))
 
     @staticmethod
     def fit(held_out: Scores, tails: dict[str, Tail], weights: dict[str, float]) -> Calibration:
         """`held_out` is raw, [flow, detector]."""
-        blended = _blend(detector_scores(held_out, tails), weights)
-        return Calibration(tails, weights, Tail.fit(blended, BLEND_RESOLUTION))
+        max_ratio = MAX_RATIO if "neighbours" in tails else None
+        blended = _blend(detector_scores(held_out, tails), weights, max_ratio)
+        return Calibration(tails, weights, Tail.fit(blended, BLEND_RESOLUTION), None, max_ratio)
 
     def __call__(self, raw: Scores) -> tuple[Scores, Scores]:
         """The verdict's score and each detector's. Without the networks, the neighbours decide."""
         scores = detector_scores(raw, self.tails)
-        verdict = self.blend(_blend(scores, self.weights))
+        verdict = self.blend(_blend(scores, self.weights, self.max_ratio))
         unseen = np.isnan(scores[:, DETECTORS.index("disenmamba")])
         return np.where(unseen, scores[:, DETECTORS.index("neighbours")], verdict), scores
 
@@ -98,8 +104,11 @@ def detector_scores(raw: Scores, tails: dict[str, Tail]) -> Scores:
     return scores
 
 
-def _blend(scores: Scores, weights: dict[str, float]) -> Scores:
+def _blend(scores: Scores, weights: dict[str, float], max_ratio: float | None) -> Scores:
     blended: Scores = np.sum(
         [weight * scores[:, DETECTORS.index(name)] for name, weight in weights.items()], axis=0
     )
+    if max_ratio is not None:
+        limit = max_ratio * scores[:, DETECTORS.index("neighbours")] + RATIO_MARGIN
+        blended -= (1 - SHARE_BEYOND) * np.maximum(blended - limit, 0)
     return blended

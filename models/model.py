@@ -11,6 +11,7 @@ from oddflow.errors import ModelError
 from oddflow.models import engines, folder
 from oddflow.models.calibration import Scores
 from oddflow.models.card import ModelCard
+from oddflow.models.devices import choose_device
 from oddflow.models.raw_scores import RawScorer
 from oddflow.models.reasons import Explainer
 from oddflow.models.results import DETECTORS, UNJUDGED, Results, Thresholds
@@ -23,7 +24,7 @@ def load(
     path: str | os.PathLike[str] | None = None, device: str = "auto", onnx_on_cuda: bool = False
 ) -> Model:
     """Opens a model folder, or the starter weights."""
-    device = engines.choose_device(device)
+    device = choose_device(device)
     card, contents = folder.read(folder.STARTER if path is None else Path(path))
     built = engines.build(contents.networks, contents.neighbours, device, onnx_on_cuda)
     model = Model(card, contents, device, built)

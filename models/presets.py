@@ -63,13 +63,17 @@ class Preset:
         return replace(self, **changed)
 
 
+PATCH = 8  # fields in one of DisenMamba's tokens
+
 PRESETS = {
     "default": Preset(
         "default",
         "fields2",
         DisenMambaConfig(
             packets=fields.ROWS,
-            length=fields.COLUMNS,
+            length=fields.COLUMNS // PATCH,
+            patch=PATCH,
+            predicts_all_absences=False,
             layers=2,
             state=8,
             expand=1,
@@ -81,13 +85,14 @@ PRESETS = {
         ),
         FreeUpConfig(
             image="fields",
+            dense=True,
             channels=9,
             side=fields.ROWS,
-            width=16,
             latent=64,
             cutoff=2.0,
             frequency_weight=0.1,
-            nll_weight=0.03,
+            nll_weight=1e-3,
+            penalty_weight=1e-5,
         ),
     ),
     "paper": Preset("paper", "bytes", DisenMambaConfig(), FreeUpConfig()),

@@ -48,11 +48,6 @@ class RawScorer:
             score_part(0)
         return raw
 
-    def of_tokens(self, tokens: NDArray[Any]) -> Scores:
-        raw = np.full((len(tokens), len(DETECTORS)), np.nan, np.float32)
-        self._score(tokens, None, raw)
-        return raw
-
     def _score(self, tokens: NDArray[Any], budget: int | None, out: Scores) -> None:
         keys = fingerprints(tokens)
         rows = np.arange(len(keys))

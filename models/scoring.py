@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oddflow.models.disenmamba.config import HIDDEN
+from oddflow.models.disenmamba.config import HIDDEN, DisenMambaConfig
 from oddflow.models.encoding import fields, raw
 from oddflow.models.presets import Preset
 from oddflow.traffic.heads import HEAD_PACKETS
@@ -31,11 +31,23 @@ def _halves() -> NDArray[np.bool_]:
 HALVES = _halves()
 
 
-def hide(tokens: Array, masks: Array) -> tuple[Array, Array]:
+def telling_absences(config: DisenMambaConfig) -> NDArray[np.bool_]:
+    """Where DisenMamba must predict that a field is absent.
+
+    Most of a grid is absent, and the fields of the whole flow already say which packets and
+    payloads are.
+    """
+    position = np.arange(fields.POSITIONS)
+    of_the_flow = (position >= HEAD_PACKETS * fields.COLUMNS) & (position < fields.NAME)
+    return of_the_flow | config.predicts_all_absences
+
+
+def hide(tokens: Array, masks: Array, absences: Array = True) -> tuple[Array, Array]:
     """What DisenMamba is shown and what it must predict, as [batch, row, column] each."""
     shape = (-1, fields.ROWS, fields.COLUMNS)
     shown = tokens + (HIDDEN - tokens) * masks
-    targets = (tokens - IGNORED) * masks + IGNORED
+    asked = masks & ((tokens != fields.ABSENT) | absences)
+    targets = (tokens - IGNORED) * asked + IGNORED
     return shown.reshape(shape), targets.reshape(shape)
 
 
@@ -61,6 +73,7 @@ class NetworkScores:
     ) -> None:
         self._preset, self._disenmamba, self._freeup = preset, disenmamba, freeup
         self._halves, self._importance = constant(HALVES), constant(fields.IMPORTANCE)
+        self._absences = constant(telling_absences(preset.disenmamba))
 
     def __call__(self, tokens: Array) -> tuple[Array, Array]:
         return self.disenmamba(tokens), self.freeup(tokens)
@@ -75,7 +88,8 @@ class NetworkScores:
 
         Taking off the entropy leaves a field that is always unpredictable with no surprise.
         """
-        nll, entropy = self._disenmamba.surprise(*hide(tokens[:, None], self._halves))
+        shown, targets = hide(tokens[:, None], self._halves, self._absences)
+        nll, entropy = self._disenmamba.surprise(shown, targets)
         return (nll - entropy).clip(min=0).reshape(-1, len(HALVES), fields.POSITIONS).sum(1)
 
     def freeup(self, tokens: Array) -> Array:

@@ -14,7 +14,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def load(model: str | os.PathLike[str] | None = None, device: str = "auto") -> Detector:
-    """Opens a model folder, or the starter weights. `device` is "auto", "cpu" or "cuda"."""
+    """Opens a model folder, or the starter weights. `device` is auto, cpu, cuda or cuda:N."""
     from oddflow.detector import Detector  # late, so that `oddflow --help` stays instant
     from oddflow.models.model import load as load_model
 

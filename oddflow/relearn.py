@@ -28,7 +28,7 @@ def main(folder: Path, device: str) -> int:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     _lower_priority()  # before the imports, which are work too, and start threads of their own
 
-    from oddflow.models.engines import choose_device
+    from oddflow.models.devices import choose_device
     from oddflow.models.folder import MANIFEST
     from oddflow.service.monitor.learning import training_job as job
     from oddflow.service.monitor.learning.training_set import TrainingSet

@@ -21,7 +21,7 @@ from oddflow.training.objectives import Objective, Tokens
 from oddflow.training.recipes import Recipe
 
 SECONDS_BETWEEN_SAVES = 10
-MOST_CHECKED_FLOWS = 2048
+MAX_CHECKED_FLOWS = 1024
 WINDOW_SHARE = 0.25  # of the draws, at most: heads repeat and windows seldom do
 
 
@@ -51,12 +51,12 @@ class Fit:
         self._objective, self._recipe, self._seed = objective, recipe, seed
         self._chances: NDArray[np.float64] | None
         self._tokens, self._chances = _distinct(tokens) if recipe.step_bounds else (tokens, None)
-        self._held_out = np.random.default_rng(seed).permutation(held_out)[:MOST_CHECKED_FLOWS]
+        self._held_out = np.random.default_rng(seed).permutation(held_out)[:MAX_CHECKED_FLOWS]
         self.steps = recipe.steps(len(self._tokens), effort)
         self._check_every = math.ceil(self.steps / recipe.checks(effort))
         betas = (0.9, 0.98) if recipe.step_bounds else (0.9, 0.999)
-        trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        self._optimiser = torch.optim.Adam(trained, betas=betas, fused=True)
+        self._trained = [weight for weight in network.parameters() if weight.requires_grad]
+        self._optimiser = torch.optim.Adam(self._trained, betas=betas, fused=True)
         self._progress = _Progress()
         self._best: Tensors = {}
 
@@ -101,7 +101,7 @@ class Fit:
         self._optimiser.zero_grad()
         self._objective(self._tokens[self._rows(step, rng)], rng).backward()
         if self._recipe.step_bounds:
-            nn.utils.clip_grad_norm_(self.network.parameters(), 1.0, foreach=True)
+            nn.utils.clip_grad_norm_(self._trained, 1.0, foreach=True)
         self._optimiser.step()
         self._progress.step += 1
 

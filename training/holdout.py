@@ -25,8 +25,8 @@ from oddflow.traffic.heads import Heads
 
 Span = tuple[float, float]  # from one flow's start to another's, in Unix seconds
 
-FEWEST_FLOWS = 100
-FEWEST_LONG_FLOWS = 50  # to judge windows, of which there must be FEWEST_FLOWS
+MIN_FLOWS = 100
+MIN_LONG_FLOWS = 50  # to judge windows, of which there must be MIN_FLOWS
 BLOCKS = 10
 HELD_OUT_BLOCKS = 2
 COMPARED_SCORES = np.array([1.5, 2.0, 2.5, 3.0])
@@ -55,9 +55,9 @@ def split(heads: Heads, learned_before: Sequence[Span] = ()) -> Split:
 
     Networks find the flows that they learned before too familiar, so those are not held out.
     """
-    if len(heads) < FEWEST_FLOWS:
+    if len(heads) < MIN_FLOWS:
         raise ModelError(
-            f"too few flows: found {len(heads)}, and a model needs at least {FEWEST_FLOWS} "
+            f"too few flows: found {len(heads)}, and a model needs at least {MIN_FLOWS} "
             "(several thousand is better)"
         )
     blocks = np.arange(len(heads)) * BLOCKS // len(heads)
@@ -67,7 +67,7 @@ def split(heads: Heads, learned_before: Sequence[Span] = ()) -> Split:
 def split_windows(windows: Heads, learned_before: Sequence[Span] = ()) -> Split | None:
     """None if they are too few to set a threshold by."""
     _, first, flow = np.unique(windows.flows["flow_id"], return_index=True, return_inverse=True)
-    if len(first) < FEWEST_LONG_FLOWS or len(windows) < FEWEST_FLOWS:
+    if len(first) < MIN_LONG_FLOWS or len(windows) < MIN_FLOWS:
         return None
     blocks = (np.argsort(np.argsort(first)) * BLOCKS // len(first))[flow]
     # The spans are those of heads. Windows may have been learned from the time between them too.

@@ -14,22 +14,26 @@ from oddflow.models.disenmamba.network import DisenMamba
 from oddflow.models.encoding import fields
 from oddflow.models.freeup.network import FreeUp
 from oddflow.models.presets import Preset
-from oddflow.models.scoring import HALVES, hide, leading_bytes
+from oddflow.models.scoring import HALVES, IGNORED, hide, leading_bytes, telling_absences
 
 Tokens = NDArray[Any]
 Objective = Callable[[Tokens, np.random.Generator], Tensor]
 
 NOISE_SHARE = 0.1
 SWAP_SHARE = 0.3
+# How often DisenMamba is asked for a hidden field, so that it learns best those that count most.
+ASKED_SHARE = np.sqrt(fields.IMPORTANCE / fields.IMPORTANCE.max())
 
 
 def disenmamba_objective(network: DisenMamba, preset: Preset) -> Objective:
-    device = network.position.device
+    device, absences = network.position.device, telling_absences(preset.disenmamba)
 
     def masked(tokens: Tokens, rng: np.random.Generator) -> Tensor:
         masks = HALVES[np.arange(len(tokens)) % len(HALVES)]
-        shown, targets = (torch.tensor(part, device=device) for part in hide(tokens, masks))
-        return network.masked_loss(shown, targets)
+        shown, targets = hide(tokens, masks, absences)
+        asked = rng.random(tokens.shape) < ASKED_SHARE
+        targets = np.where(asked.reshape(targets.shape), targets, IGNORED)
+        return network.masked_loss(*(torch.tensor(x, device=device) for x in (shown, targets)))
 
     def reconstruct(tokens: Tokens, rng: np.random.Generator) -> Tensor:
         return network.loss(torch.tensor(leading_bytes(tokens, preset), device=device))

@@ -12,7 +12,7 @@ from oddflow.traffic.records import flow_records
 
 # A flow is measured against this share of all flows, so a smaller group cannot vouch for itself.
 CROWD_SHARE = 0.02
-MOST_COMPARED = 256
+MAX_COMPARED = 256
 CANDIDATE_CROWDS = 3
 ALIKE = 0.75  # a flow this much nearer to a listed one than to the crowd is of its kind
 
@@ -23,7 +23,7 @@ def least_like_the_rest(heads: Heads, neighbours: Neighbours, count: int) -> lis
     tokens = neighbours.encode(heads)
     first, repeats = distinct_rows(tokens)
     crowd = max(round(CROWD_SHARE * int(neighbours.counts.sum())), 2)
-    nearest = neighbours.nearest(tokens[first], min(crowd, MOST_COMPARED))
+    nearest = neighbours.nearest(tokens[first], min(crowd, MAX_COMPARED))
     distances = neighbours.mean_distance(*nearest, crowd)[repeats]
     left = np.argsort(-distances, kind="stable")[: CANDIDATE_CROWDS * crowd]
     listed: list[int] = []

@@ -40,8 +40,8 @@ class Recipe:
 
 RECIPES = {
     "default": {
-        "disenmamba": Recipe(1e-2, batch=32, epochs=100, patience=4, step_bounds=(1000, 6000)),
-        "freeup": Recipe(5e-3, batch=32, epochs=50, patience=4, step_bounds=(1000, 1500)),
+        "disenmamba": Recipe(1e-2, batch=32, epochs=50, patience=4, step_bounds=(1200, 4000)),
+        "freeup": Recipe(3e-3, batch=32, epochs=50, patience=4, step_bounds=(1500, 2500)),
     },
     "paper": {
         "disenmamba": Recipe(1e-4, batch=128, epochs=50, patience=5),

@@ -6,7 +6,7 @@ They hold no neighbours or profiles, so no training flow or host is shipped and 
 import sys
 
 from oddflow.captures import CaptureReader
-from oddflow.models.engines import choose_device
+from oddflow.models.devices import choose_device
 from oddflow.models.folder import STARTER
 from oddflow.models.presets import PRESETS
 from oddflow.traffic.options import TrafficOptions

@@ -49,7 +49,7 @@ def _training_sets(sample: Sample, preset: Preset) -> tuple[Heads, Heads]:
 
 
 class Trainer:
-    """`effort` scales the number of steps. `device` is "cpu" or "cuda"."""
+    """`effort` scales the number of steps. `device` is what `choose_device` gave."""
 
     def __init__(
         self, sample: Sample, preset: Preset, seed: int = 0, device: str = "cpu", effort: float = 1
@@ -60,6 +60,8 @@ class Trainer:
         self.disenmamba = DisenMamba(preset.disenmamba, threads=torch.get_num_threads()).to(device)
         torch.manual_seed(seed)
         self.freeup = FreeUp(preset.freeup).to(device)
+        if preset.freeup.dense:
+            self.freeup.centre_on(torch.tensor(learned[:: 1 + len(learned) // 2048], device=device))
         recipes = RECIPES[preset.name]
         parts = {
             "disenmamba": (self.disenmamba, disenmamba_objective(self.disenmamba, preset)),
@@ -87,7 +89,7 @@ class Trainer:
         for name, fit in self.fits.items():
             trained_on[name] = fit.run(checkpoint, partial(watcher.progress, name))
         networks = export(self._preset, self.disenmamba, self.freeup)
-        fitted = calibrate(networks, self._sample, self._device, self._seed, with_neighbours)
+        fitted = calibrate(networks, self._sample, self._device, with_neighbours)
         profiles = self._sample.profiles if with_neighbours else None  # both tell of one network
         folder.write(out, folder.Contents(networks, *fitted, trained_on, profiles))
         checkpoint.remove()

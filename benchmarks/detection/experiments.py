@@ -10,13 +10,14 @@ from benchmarks.detection.data import LabelledSet
 from benchmarks.detection.plan import VARIANTS, Result, Run
 from oddflow.files import replace_file
 from oddflow.models import folder
-from oddflow.models.engines import choose_device
+from oddflow.models.devices import choose_device
 from oddflow.models.freeup.config import SCORE_ABLATIONS
 from oddflow.models.freeup.network import FreeUp
 from oddflow.models.model import load
 from oddflow.models.presets import ABLATIONS, PRESETS
 from oddflow.models.threads import usable_cores
 from oddflow.training.evaluation.alone import raw_scores
+from oddflow.training.evaluation.baselines import Baselines
 from oddflow.training.evaluation.compare import Panel
 from oddflow.training.outliers import least_like_the_rest
 from oddflow.training.train import Trainer, Watcher
@@ -41,10 +42,9 @@ def _whole_model(run: Run, labelled: LabelledSet, out: Path, device: str) -> Res
     if not (out / folder.MANIFEST).exists():
         _train(run, labelled, out, device)
     model = load(out, device)
-    panel, cost = Panel(model), out / COST_FILE
+    panel, cost = Panel(model, Baselines.from_heads(labelled.training.heads)), out / COST_FILE
     result = {
         "model": model.card.id,
-        "weights": model.contents.calibration.weights,
         "cost": json.loads(cost.read_bytes()) if cost.exists() else None,
         **labelled.compare(panel.score([labelled.test_flows()]), panel.with_thresholds),
     }
@@ -65,7 +65,7 @@ def _train(run: Run, labelled: LabelledSet, out: Path, device: str) -> None:
         cost = {
             "seconds": time.monotonic() - start,
             "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-            "on": "GPU" if device == "cuda" else f"{usable_cores()}-core CPU",
+            "on": f"{usable_cores()}-core CPU" if device == "cpu" else "GPU",
         }
         replace_file(out / COST_FILE, json.dumps(cost).encode())
 

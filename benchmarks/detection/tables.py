@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from statistics import mean
 
 from benchmarks.detection.plan import VARIANTS, Result
-from oddflow.models.results import DETECTORS
 from oddflow.training.evaluation.compare import VERDICT
 from oddflow.training.evaluation.metrics import RATES, interval
 from oddflow.training.evaluation.tables import (
@@ -125,7 +124,6 @@ def _classes(groups: BySet, detectors: list[str]) -> Table:
 def _training(groups: BySet) -> Table:
     rows = []
     for name, runs in groups.items():
-        weights = [percent(mean(run["weights"].get(d, 0) for run in runs)) for d in DETECTORS]
         machines = defaultdict(list)
         for run in runs:
             if run["cost"]:
@@ -135,9 +133,9 @@ def _training(groups: BySet) -> Table:
             f"{max(cost['peak_bytes'] for cost in costs) / 1e9:.2f} GB ({machine})"
             for machine, costs in machines.items()
         ]
-        rows.append([name, str(len(runs)), *weights, "; ".join(costs) or "-"])
-    header = ["Set", "Seeds", *(LABELS[name] for name in DETECTORS), "Training"]
-    title = "Weights in the verdict (%), and the longest training time and highest peak memory:"
+        rows.append([name, str(len(runs)), "; ".join(costs) or "-"])
+    header = ["Set", "Seeds", "Training"]
+    title = "The longest training time and highest peak memory:"
     return Table(title, header, rows)
 
 

@@ -13,8 +13,8 @@ TOKENS = 258
 VIEWS = ("flow", "packet", "flow reversed", "packet reversed")
 NORM_EPSILON = 1e-5
 COSINE_EPSILON = 1e-8
-SMALLEST_WIDTH = 16  # One SIMD vector, and the smallest side of a tensor-core product.
-SMALLEST_STATE = 4  # One 16-byte load on a GPU.
+MIN_WIDTH = 16  # One SIMD vector, and the smallest side of a tensor-core product.
+MIN_STATE = 4  # One 16-byte load on a GPU.
 EMBEDDING_TAPS = 3
 
 Objective = Literal["reconstruct", "masked"]
@@ -50,23 +50,30 @@ class DisenMambaConfig:
     # Keep A at -1 to -state, so that every decay is a power of one exponential.
     fixed_decay: bool = False
     objective: Objective = "reconstruct"
+    # So many values side by side make one token, as pixels do in a vision transformer. Each place
+    # in a patch has its own embedding and its own head. `length` counts tokens.
+    patch: int = 1
+    # Whether scoring asks for every absent field, or only for those of the whole flow.
+    predicts_all_absences: bool = True
     disentangle_weight: float = 1.0
     ablation: Ablation | None = None
 
     def __post_init__(self) -> None:
-        for name in ("packets", "length", "layers", "expand", "conv", "rank"):
+        for name in ("packets", "length", "layers", "expand", "conv", "rank", "patch"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}")
         for name, size, least in (
-            ("width", self.width, SMALLEST_WIDTH),
-            ("width * expand", self.inner, SMALLEST_WIDTH),
-            ("feed_forward", self.feed_forward, SMALLEST_WIDTH),
-            ("state", self.state, SMALLEST_STATE),
+            ("width", self.width, MIN_WIDTH),
+            ("width * expand", self.inner, MIN_WIDTH),
+            ("feed_forward", self.feed_forward, MIN_WIDTH),
+            ("state", self.state, MIN_STATE),
         ):
             if size < least or size.bit_count() != 1:
                 raise ValueError(f"{name} must be a power of two from {least} up, not {size}")
         if self.objective not in get_args(Objective):
             raise ValueError(f"objective must be one of {get_args(Objective)}: {self.objective!r}")
+        if self.patch > 1 and self.objective != "masked":
+            raise ValueError("patch must be 1 unless the objective is 'masked'")
         if self.ablation is not None and self.ablation not in ABLATIONS:
             raise ValueError(f"ablation must be one of {ABLATIONS}: {self.ablation!r}")
 
@@ -88,10 +95,10 @@ class DisenMambaConfig:
         """Refuse a call meant for the other objective, or a batch of the wrong shape."""
         if objective != self.objective:
             raise ValueError(f"this needs the objective {objective!r}, not {self.objective!r}")
-        shape = tuple(shapes[0])
-        if len(shape) != 3 or not 1 <= shape[1] <= self.packets or shape[2] != self.length:
+        shape, values = tuple(shapes[0]), self.length * self.patch
+        if len(shape) != 3 or not 1 <= shape[1] <= self.packets or shape[2] != values:
             raise ValueError(
-                f"expected tokens of shape [batch, 1 to {self.packets}, {self.length}], not {shape}"
+                f"expected tokens of shape [batch, 1 to {self.packets}, {values}], not {shape}"
             )
         if any(tuple(other) != shape for other in shapes):
             raise ValueError(f"tokens and targets differ in shape: {shapes}")

@@ -40,10 +40,10 @@ class FeedForwards(NamedTuple):
 
 
 class Ends(NamedTuple):
-    embedding: Array  # [TOKENS, width], or the convolution's [3, width]
+    embedding: Array  # [patch * TOKENS, width], or the convolution's [3, width]
     position: Array  # [packets * length, width]
-    head: Array  # [width, CLASSES or 1]
-    head_bias: Array  # [1, CLASSES or 1]
+    head: Array  # [patch, width, CLASSES or 1]
+    head_bias: Array  # [patch, 1, CLASSES or 1]
 
 
 class Folded(NamedTuple):
@@ -116,9 +116,10 @@ def _check_shapes(weights: Mapping[str, Array], config: DisenMambaConfig) -> Non
         config.feed_forward,
         config.objective == "masked",
     )
-    outputs = CLASSES if masked else 1
+    outputs = config.patch * CLASSES if masked else 1
+    table = (config.patch * TOKENS, width)
     expected: dict[str, tuple[int, ...]] = {
-        "embedding.weight": (TOKENS, width) if masked else (width, 1, EMBEDDING_TAPS),
+        "embedding.weight": table if masked else (width, 1, EMBEDDING_TAPS),
         "head.weight": (outputs, width),
         "head.bias": (outputs,),
     }
@@ -177,7 +178,8 @@ def _fuse(
 
 
 def _ends(weights: Mapping[str, Array], config: DisenMambaConfig, xp: ModuleType) -> Ends:
-    embedding, head = weights["embedding.weight"], weights["head.weight"].mT
+    embedding = weights["embedding.weight"]
+    head = weights["head.weight"].reshape(config.patch, -1, config.width).mT
     if config.objective == "masked":
         position = weights["position"].reshape(-1, config.width)
         head = weights["head_norm.weight"][:, None] * head
@@ -188,4 +190,4 @@ def _ends(weights: Mapping[str, Array], config: DisenMambaConfig, xp: ModuleType
             position = xp.asarray(sine_cosine(config.packets * config.length, config.width))
         position = position.reshape(-1, config.width) + weights["embedding.bias"]
         embedding = embedding[:, 0].mT
-    return Ends(embedding, position, head, weights["head.bias"][None])
+    return Ends(embedding, position, head, weights["head.bias"].reshape(config.patch, 1, -1))

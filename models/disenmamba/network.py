@@ -32,10 +32,10 @@ class _Encoded(NamedTuple):
 
 
 class DisenMamba(nn.Module):
-    """Takes integer tokens of shape [batch, packets, length]; `packets` may be under the config's.
+    """Takes integer tokens of shape [batch, packets, length * patch].
 
-    `loss` and `score` belong to the objective "reconstruct"; `logits`, `masked_loss` and
-    `surprise` to "masked".
+    `packets` may be under the config's. `loss` and `score` belong to the objective "reconstruct";
+    `logits`, `masked_loss` and `surprise` to "masked".
 
     The back end "kernels" runs numba on a CPU and Triton on a GPU. "reference" is plain torch, and
     "mamba-ssm" is the reference with its Mamba blocks on that package.
@@ -59,10 +59,11 @@ class DisenMamba(nn.Module):
             self.register_buffer("position", table.view(shape), persistent=False)
             self.head = nn.Linear(config.width, 1)
         else:
-            self.embedding = nn.Embedding(TOKENS, config.width)
+            table = torch.randn(config.patch * TOKENS, config.width) / config.patch**0.5
+            self.embedding = nn.Embedding(len(table), config.width, _weight=table)
             self.position = nn.Parameter(torch.randn(shape))
             self.head_norm = nn.RMSNorm(config.width, NORM_EPSILON)
-            self.head = nn.Linear(config.width, CLASSES)
+            self.head = nn.Linear(config.width, config.patch * CLASSES)
         self.layers = nn.ModuleList(DisentangledLayer(config) for _ in range(config.layers))
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -71,7 +72,9 @@ class DisenMamba(nn.Module):
             data: Tensor = self.embedding(_magnitudes(tokens)[:, None]).mT
             data = data.unflatten(1, tokens.shape[1:])
         else:
-            data = self.embedding(tokens.int())
+            places = torch.arange(self.config.patch, device=tokens.device)
+            patches = torch.unflatten(tokens, 2, (-1, self.config.patch))
+            data = self.embedding(patches + places * TOKENS).sum(3)
         return data + self.position[: tokens.shape[1]]
 
     def representations(self, tokens: Tensor) -> list[Representations]:
@@ -94,7 +97,7 @@ class DisenMamba(nn.Module):
         return self._cosine_distance(tokens, self._encode(tokens).h)
 
     def logits(self, shown: Tensor) -> Tensor:
-        """[batch, packets, length, CLASSES]."""
+        """[batch, packets, length * patch, CLASSES]."""
         self.config.check_input("masked", shown.shape)
         return torch.unflatten(self._classify(self._encode(shown).h), 1, shown.shape[1:])
 
@@ -120,7 +123,7 @@ class DisenMamba(nn.Module):
     def surprise(self, shown: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's negative log-likelihood, and the prediction's entropy, in nats.
 
-        Both are [batch, packets, length], and 0 where targets < 0. The entropy has no gradient.
+        Both have the shape of `targets`, and are 0 where targets < 0. The entropy has no gradient.
         """
         self.config.check_input("masked", shown.shape, targets.shape)
         encoded = self._encode(shown)
@@ -172,7 +175,7 @@ class DisenMamba(nn.Module):
 
     def _classify(self, h: Tensor) -> Tensor:
         logits: Tensor = self.head(self.head_norm(h))
-        return logits
+        return logits.reshape(len(h), h.shape[1] * self.config.patch, CLASSES)
 
     def _cosine_distance(self, tokens: Tensor, h: Tensor) -> Tensor:
         # In double precision, because 1 - cosine cancels most of a float32's digits.

@@ -1,4 +1,4 @@
-"""The convolutional autoencoder with channel and spatial attention that each band has."""
+"""Each band's autoencoder: the paper's, with convolutions and attention, or a dense one."""
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,7 @@ class Attention(nn.Module):
         return scaled
 
 
-class Autoencoder(nn.Sequential):
+class Convolutional(nn.Sequential):
     def __init__(self, config: FreeUpConfig) -> None:
         width, inner = config.width, (2 * config.width, config.side // 4, config.side // 4)
         flat = inner[0] * inner[1] * inner[2]
@@ -46,4 +46,20 @@ class Autoencoder(nn.Sequential):
             nn.ConvTranspose2d(2 * width, width, 4, stride=2, padding=1),
             nn.LeakyReLU(),
             nn.ConvTranspose2d(width, config.channels, 4, stride=2, padding=1),
+        )
+
+
+class Dense(nn.Sequential):
+    """Each place of the field grid has its own meaning, which a convolution cannot know."""
+
+    def __init__(self, config: FreeUpConfig) -> None:
+        pixels = config.channels * config.side**2
+        super().__init__(
+            nn.Flatten(),
+            nn.Linear(pixels, config.latent),
+            nn.LeakyReLU(),
+            nn.Linear(config.latent, config.latent),
+            nn.LeakyReLU(),
+            nn.Linear(config.latent, pixels),
+            nn.Unflatten(1, (config.channels, config.side, config.side)),
         )

@@ -26,6 +26,8 @@ class FreeUpConfig:
     # "bytes": a channel for each packet, evidence for the whole flow, and equation 18's score.
     # "fields": a channel for each bit of the field grid, and evidence and a score for each field.
     image: Literal["bytes", "fields"] = "bytes"
+    # For fields: dense autoencoders with two layers of `latent` units, and squared errors.
+    dense: bool = False
     channels: int = 8
     side: int = 40
     width: int = 40

@@ -12,7 +12,7 @@ from oddflow.errors import ModelError
 from oddflow.models.threads import in_parts, usable_cores
 
 # Every run on a CPU has this many flows, so that a flow's rounding never depends on its batch.
-CPU_BATCH = 8
+CPU_BATCH = 16
 CUDA_BATCH = 1024
 
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from oddflow.cli.options import (
-    Device,
     DeviceOption,
     JsonOption,
     ModelOption,
@@ -65,7 +64,7 @@ def evaluate(
         typer.Option(metavar="DIR", help=f"Write {REPORT_FILE} here, with ROC and score plots."),
     ] = None,
     as_json: JsonOption = False,
-    device: DeviceOption = Device.auto,
+    device: DeviceOption = "auto",
     tzsp_ports: TzspPortsOption = None,
 ) -> None:
     """Measure a model on normal and anomalous captures that it was not trained on."""

@@ -6,7 +6,6 @@ import typer
 
 from oddflow.cli.options import (
     Captures,
-    Device,
     DeviceOption,
     FalseAlarmRateOption,
     JsonOption,
@@ -36,7 +35,7 @@ def explain(
     model: ModelOption = None,
     false_alarm_rate: FalseAlarmRateOption = None,
     as_json: JsonOption = False,
-    device: DeviceOption = Device.auto,
+    device: DeviceOption = "auto",
     tzsp_ports: TzspPortsOption = None,
 ) -> None:
     """Show one flow's scores, reasons, odd bytes and dissected packets."""

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from oddflow.cli.options import (
-    Device,
     DeviceOption,
     FalseAlarmRateOption,
     Inputs,
@@ -48,7 +47,7 @@ def hunt(
         typer.Option(metavar="N", min=1, help="How many incidents the table shows, beside alerts."),
     ] = 20,
     false_alarm_rate: FalseAlarmRateOption = None,
-    device: DeviceOption = Device.auto,
+    device: DeviceOption = "auto",
     tzsp_ports: TzspPortsOption = None,
 ) -> None:
     """Find the incidents in captures or logs, the most serious first."""

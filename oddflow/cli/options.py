@@ -1,19 +1,20 @@
 """Arguments and options that several commands share."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from oddflow.models.devices import DEVICE
+
 if TYPE_CHECKING:
     from oddflow.traffic.options import TrafficOptions
 
 
-class Device(StrEnum):
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
+def _device(name: str) -> str:
+    if not DEVICE.fullmatch(name.lower()):
+        raise typer.BadParameter(f"{name!r} is not auto, cpu, cuda or cuda:N")
+    return name.lower()
 
 
 Captures = Annotated[
@@ -42,7 +43,13 @@ ModelOption = Annotated[
     ),
 ]
 DeviceOption = Annotated[
-    Device, typer.Option("--device", case_sensitive=False, help="Where the networks run.")
+    str,
+    typer.Option(
+        "--device",
+        metavar="DEVICE",
+        callback=_device,
+        help="Where the networks run: auto, cpu, cuda, or cuda:N for the GPU with that number.",
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 FalseAlarmRateOption = Annotated[

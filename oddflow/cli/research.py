@@ -8,7 +8,6 @@ import typer
 from oddflow.cli.evaluate import NormalOption, read_flows, refuse_overlap
 from oddflow.cli.options import (
     Captures,
-    Device,
     DeviceOption,
     JsonOption,
     ModelOption,
@@ -37,13 +36,13 @@ def protocol(
     ] = 5,
     seed: SeedOption = 0,
     effort: EffortOption = 1.0,
-    device: DeviceOption = Device.auto,
+    device: DeviceOption = "auto",
     as_json: JsonOption = False,
     tzsp_ports: TzspPortsOption = None,
 ) -> None:
     """Train and test both networks as the papers do, to check their tables."""
     from oddflow.captures import CaptureReader
-    from oddflow.models.engines import choose_device
+    from oddflow.models.devices import choose_device
     from oddflow.models.presets import PRESETS
     from oddflow.output import json_lines
     from oddflow.training.evaluation import tables
@@ -91,14 +90,14 @@ def redundancy(
     model: ModelOption = None,
     flows: Annotated[int, typer.Option(metavar="N", min=3, help="How many flows to sample.")] = 512,
     seed: SeedOption = 0,
-    device: DeviceOption = Device.auto,
+    device: DeviceOption = "auto",
     as_json: JsonOption = False,
     tzsp_ports: TzspPortsOption = None,
 ) -> None:
     """Measure how much DisenMamba's views and branches repeat each other (CKA)."""
     from oddflow.captures import CaptureReader
     from oddflow.models import folder
-    from oddflow.models.engines import choose_device
+    from oddflow.models.devices import choose_device
     from oddflow.output import json_lines
     from oddflow.training.evaluation.redundancy import redundancy as analyse
     from oddflow.training.evaluation.tables import Table

@@ -11,7 +11,6 @@ import typer
 
 from oddflow.cli.options import (
     Captures,
-    Device,
     DeviceOption,
     FalseAlarmRateOption,
     JsonOption,
@@ -42,7 +41,7 @@ def score(
     top: Annotated[
         int, typer.Option(metavar="N", min=1, help="How many of the oddest flows the table shows.")
     ] = 50,
-    device: DeviceOption = Device.auto,
+    device: DeviceOption = "auto",
     url: Annotated[
         str | None,
         typer.Option(

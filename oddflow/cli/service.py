@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from oddflow.cli.options import Device, DeviceOption, TokenOption, TzspPortsOption, traffic_options
+from oddflow.cli.options import DeviceOption, TokenOption, TzspPortsOption, traffic_options
 from oddflow.cli.service_options import (
     LOOPBACK,
     GatewayOptions,
@@ -97,7 +97,7 @@ def gateway(
     outputs: OutputOptions,
     flow_log: FlowLogOptions,
     http: GatewayOptions,
-    device: DeviceOption = Device.auto,
+    device: DeviceOption = "auto",
 ) -> None:
     """Answer HTTP, keep alerts and learn, for workers on Redis."""
     from oddflow.service import roles

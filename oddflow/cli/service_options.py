@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from oddflow.cli.options import (
-    Device,
     DeviceOption,
     FalseAlarmRateOption,
     ModelOption,
@@ -36,7 +35,7 @@ MetricsPort = Annotated[
 @dataclass(frozen=True)
 class ScoringOptions:
     model: ModelOption = None
-    device: DeviceOption = Device.auto
+    device: DeviceOption = "auto"
     onnx_cuda: Annotated[
         bool,
         typer.Option(

@@ -11,7 +11,6 @@ import typer
 
 from oddflow.cli.options import (
     Captures,
-    Device,
     DeviceOption,
     HomeNetOption,
     Inputs,
@@ -72,13 +71,13 @@ def train(
     effort: EffortOption = 1.0,
     max_flows: MaxFlowsOption = 50_000,
     ablations: AblationOption = None,
-    device: DeviceOption = Device.auto,
+    device: DeviceOption = "auto",
     as_json: JsonOption = False,
     tzsp_ports: TzspPortsOption = None,
 ) -> None:
     """Learn a network's normal traffic. Run it again to resume after an interrupt."""
     from oddflow.models import folder
-    from oddflow.models.engines import choose_device
+    from oddflow.models.devices import choose_device
     from oddflow.models.presets import PRESETS
 
     chosen, where = PRESETS[preset].ablated(ablations or []), choose_device(device)
@@ -104,14 +103,14 @@ def calibrate(
     ] = None,
     home_net: HomeNetOption = None,
     max_flows: MaxFlowsOption = 50_000,
-    device: DeviceOption = Device.auto,
+    device: DeviceOption = "auto",
     as_json: JsonOption = False,
     tzsp_ports: TzspPortsOption = None,
 ) -> None:
     """Refit a model's thresholds, neighbours and profiles on new normal traffic, in seconds."""
     from oddflow.behaviour.baseline import from_arrays
     from oddflow.models import folder
-    from oddflow.models.engines import choose_device
+    from oddflow.models.devices import choose_device
     from oddflow.training.calibrate import calibrate as refit
 
     if not (out := out or model):
@@ -125,7 +124,7 @@ def calibrate(
         raise SettingsError("calibrating needs packets: give logs to `oddflow train`")
     sample = replace(sample, learned_before=old.trained_on.get("learned_spans", ()))
     _say_if_few(sample)
-    calibration, neighbours = refit(old.networks, sample, where, seed=0)
+    calibration, neighbours = refit(old.networks, sample, where)
     trained_on = {**old.trained_on, "calibrated_on": sample.describe()}
     new = folder.Contents(old.networks, calibration, neighbours, trained_on, sample.profiles)
     folder.write(out, new)
@@ -210,5 +209,4 @@ def _report(out: Path, sample: "Sample", review: "Review", as_json: bool) -> Non
         return
     note("These flows look least like the rest. Check them, as they now count as normal:")
     FlowTable().show(outliers)
-    shares = ", ".join(f"{name} {weight:.0%}" for name, weight in weights.items())
-    note(f"Wrote model {card.id} to {out}. Weights in the score: {shares}.")
+    note(f"Wrote model {card.id} to {out}.")

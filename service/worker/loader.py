@@ -14,6 +14,7 @@ from pathlib import Path
 
 from oddflow.errors import ModelError
 from oddflow.models import engines
+from oddflow.models.devices import choose_device
 from oddflow.models.folder import STARTER
 from oddflow.models.model import Model
 from oddflow.service.bus import Bus, UnavailableError
@@ -40,7 +41,7 @@ class Loader:
         self, bus: Bus, metrics: Metrics, folder: Path | None, device: str, onnx_on_cuda: bool
     ) -> None:
         """Loads the first model, and raises ModelError if there is none that runs."""
-        self._device = engines.choose_device(device)
+        self._device = choose_device(device)
         self._onnx_on_cuda = onnx_on_cuda
         self._control = ControlReader(bus)
         self._archives = Archives(bus)

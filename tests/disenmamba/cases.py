@@ -31,7 +31,7 @@ def network(config, seed=0):
 def batch(config, flows, packets=None, seed=1):
     """The arguments of the objective's methods: (tokens,) or (shown, targets)."""
     random = torch.Generator().manual_seed(seed)
-    shape = (flows, packets or config.packets, config.length)
+    shape = (flows, packets or config.packets, config.length * config.patch)
     tokens = torch.randint(0, 256, shape, generator=random).short()
     tokens[torch.rand(shape, generator=random) < 0.2] = ABSENT
     if config.objective == "reconstruct":

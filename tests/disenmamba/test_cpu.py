@@ -28,7 +28,7 @@ from tests.disenmamba.cases import (
 
 CONFIGS = {
     "paper": DisenMambaConfig(length=37),
-    "masked": small(**MASKED, packets=8, length=19, width=32, state=8),
+    "masked": small(**MASKED, packets=8, length=19, width=32, state=8, patch=3),
     "wide": small(width=64, state=32, conv=6, layers=1, residual=True, feed_forward=256),
     "no-convolution": small(objective="masked", fixed_decay=True, conv=1, length=45),
     **{ablation: small(ablation=ablation) for ablation in ABLATIONS},

@@ -10,6 +10,7 @@ import torch
 
 from oddflow.models.disenmamba.config import DisenMambaConfig
 from oddflow.models.disenmamba.cpu import autograd as cpu
+from oddflow.models.presets import PRESETS
 from tests.disenmamba.cases import (
     MASKED,
     assert_each_close,
@@ -35,13 +36,14 @@ on_cuda = [pytest.mark.gpu, needs_cuda]
 
 TINY = {
     "tiny-reconstruct": (small(packets=2, length=3, layers=1), 2),
-    "tiny-masked": (small(**MASKED, packets=4, length=2, conv=2), 2),
+    "tiny-masked": (small(**MASKED, packets=4, length=2, conv=2, patch=3), 2),
     # Several tiles and segments, the last of each cut short.
     "tiny-long": (small(**MASKED, packets=3, length=34, layers=1, ablation="unidirectional"), 1),
 }
 FULL = {
     "paper": (DisenMambaConfig(), 3),
     "masked": (small(**MASKED, packets=17, length=16, width=32, state=8, feed_forward=64), 300),
+    "default": (PRESETS["default"].disenmamba, 300),
     "residual": (small(width=32, length=50, residual=True, feed_forward=128), 5),
 }
 CASES = [
@@ -62,7 +64,7 @@ def on_device(inputs):
 @pytest.mark.parametrize(("config", "flows"), CASES)
 def test_kernels_score_as_the_reference(config, flows, monkeypatch):
     model, inputs = prepare(config, flows)
-    per_flow = config.views * inputs[0][0].numel() * config.inner
+    per_flow = config.views * inputs[0][0].numel() // config.patch * config.inner
     monkeypatch.setattr(engine, "PART_VALUES", per_flow * max(1, flows - 1))
     got = results(engine.GpuEngine(state(model), config, DEVICE), on_device(inputs))
     tolerance = 3e-2 if config.objective == "masked" else 1e-3
@@ -102,7 +104,7 @@ def test_in_the_interpreter():
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
-@pytest.mark.parametrize(("capability", "shared_kib"), [(90, 227), (89, 99)], ids=["H100", "L4"])
+@pytest.mark.parametrize(("capability", "shared_kib"), [(90, 227), (86, 99)], ids=["H100", "A10"])
 def test_both_presets_compile_and_fit(capability, shared_kib):
     command = [sys.executable, "-m", "tests.disenmamba.compile_ahead", str(capability)]
     output = subprocess.check_output(command, cwd=ROOT, text=True)

@@ -15,7 +15,8 @@ from oddflow.traffic.options import TrafficOptions
 def scored(oddflow, trained_model):
     def score(capture):
         lines = oddflow("score", capture, "--model", trained_model, "--json")[1].splitlines()
-        return sorted(map(json.loads, lines), key=lambda flow: flow["score"])
+        heads = [flow for flow in map(json.loads, lines) if not flow["window"]]
+        return sorted(heads, key=lambda flow: flow["score"])
 
     return score
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from oddflow.models.calibration import Calibration, Tail
+from oddflow.models.results import DETECTORS
 
 RNG = np.random.default_rng
 
@@ -47,3 +48,14 @@ def test_the_blend_keeps_the_rate_and_the_neighbours_judge_alone_when_they_must(
     verdict, scores = calibration(later)
     assert (verdict > 2).mean() == pytest.approx(0.01, rel=0.3)
     assert np.isnan(scores[:, :2]).all()
+
+
+def test_what_the_neighbours_know_is_not_flagged_unless_the_folder_is_of_format_1():
+    held_out = RNG(0).exponential(size=(5000, 3)).astype("f4")
+    tails = {name: Tail.fit(held_out[:, at], 0.01) for at, name in enumerate(DETECTORS)}
+    calibration = Calibration.fit(held_out, tails, dict.fromkeys(DETECTORS, 1 / 3))
+    known, new = np.array([[[20, 20, 0]], [[20, 20, 5]]], "f4")
+    saved = calibration.save()
+    assert Calibration.restore(saved)(known)[0] < 1 < 3 < Calibration.restore(saved)(new)[0]
+    del saved["max_ratio"]
+    assert Calibration.restore(saved)(known)[0] > 3

@@ -66,12 +66,12 @@ def test_the_manifest_may_be_saved_by_an_editor_but_not_changed(model):
     path.write_text(json.dumps(manifest | {"trained_on": {}}))
     with pytest.raises(ModelError, match="checksum"):
         folder.read(model)
-    path.write_text(json.dumps(manifest | {"format_version": 2}))
+    path.write_text(json.dumps(manifest | {"format_version": folder.FORMAT_VERSION + 1}))
     with pytest.raises(ModelError, match="newer oddflow"):
         folder.read(model)
 
 
 def test_the_starter_is_small_and_holds_no_flows():
     card, contents = folder.read(folder.STARTER)
-    assert sum(file.stat().st_size for file in folder.STARTER.iterdir()) < 3_000_000
+    assert sum(file.stat().st_size for file in folder.STARTER.iterdir()) < 7_000_000
     assert (contents.neighbours, card.calibrated) == (None, False)

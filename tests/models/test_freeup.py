@@ -6,11 +6,14 @@ import torch
 from scipy import stats
 
 from oddflow.errors import ModelError
+from oddflow.models.encoding import grid
 from oddflow.models.freeup.config import ABLATIONS, SCORE_ABLATIONS, FreeUpConfig
 from oddflow.models.freeup.evidence import Evidence
 from oddflow.models.freeup.network import FreeUp, bit_planes
 from oddflow.models.freeup.runtime import OnnxFreeUp
+from oddflow.models.presets import PRESETS
 from oddflow.training.export import to_onnx
+from tests.models.flows import NORMAL, read
 
 SMALL = FreeUpConfig(channels=2, side=12, width=8, latent=6, cutoff=2.0)
 
@@ -87,7 +90,10 @@ def test_the_loss_has_every_term_for_both_branches_and_their_fusion():
         mean, v, alpha, beta = (part.numpy() for part in e)
         error = np.abs(x.numpy() - mean)
         spectrum = np.abs(np.fft.fft2(x) * passed - np.fft.fft2(mean) * passed)
-        nll = -stats.t.logpdf(x, 2 * alpha, mean, np.sqrt(beta * (1 + v) / (v * alpha)))
+        typical = np.sqrt(np.square(error).mean((1, 2, 3), keepdims=True))  # one for each flow
+        nll = -stats.t.logpdf(
+            mean + typical, 2 * alpha, mean, np.sqrt(beta * (1 + v) / (v * alpha))
+        )
         expected += error.mean() + 1e-2 * spectrum.mean() + 1e-2 * nll.mean()
         expected += 1e-4 * (error * (2 * v + alpha)).mean()
     assert model.loss(tokens()).item() == pytest.approx(expected, rel=1e-5)
@@ -106,6 +112,34 @@ def test_an_ablation_changes_the_loss_or_else_the_score(ablation):
     same_loss = torch.equal(plain.loss(tokens()), ablated.loss(tokens()))
     assert same_loss == (ablation in SCORE_ABLATIONS)
     assert torch.equal(plain(tokens()), ablated(tokens())) == (ablation == "no_frequency_loss")
+
+
+def dense_network(**changes):
+    model = network(replace(PRESETS["default"].freeup, **changes))
+    grids = torch.tensor(grid.encode(read(NORMAL).slice(0, 6)))
+    model.centre_on(grids)
+    return model, grids
+
+
+def test_the_likelihood_trains_only_the_evidence_of_a_dense_network():
+    gradients = []
+    for weight in (1e-3, 1.0):
+        model, grids = dense_network(nll_weight=weight)
+        model.loss(grids).backward()
+        gradients.append([part[0][1].weight.grad for part in (model.autoencoders, model.heads)])
+    assert [torch.equal(*pair) for pair in zip(*gradients, strict=True)] == [True, False]
+
+
+@torch.no_grad()
+def test_a_dense_network_scores_the_errors_of_both_branches_and_their_fusion():
+    model, grids = dense_network()
+    pixels = bit_planes()[grids.long()].mT.reshape(-1, 9, 16, 16)
+    low, high = model.branches(model.image(grids))
+    rebuilt = (e.mean / model.scale + pixels.mean(0) for e in (low, high, low.fuse(high)))
+    expected = sum((pixels - image).square().mean(1).flatten(1) for image in rebuilt)
+    torch.testing.assert_close(model(grids), expected)
+    halved = model.half()(grids)  # as on a GPU
+    torch.testing.assert_close(halved.float(), expected, rtol=0.02, atol=1e-3)
 
 
 def test_near_tokens_differ_in_one_pixel_and_absent_ones_are_blank():

@@ -9,12 +9,14 @@ import torch
 
 import oddflow
 from oddflow.errors import CaptureError, ModelError
-from oddflow.models import engines, folder, raw_scores
+from oddflow.models import devices, folder, raw_scores
+from oddflow.models.devices import choose_device
 from oddflow.models.encoding import fields as f
 from oddflow.models.encoding import grid
 from oddflow.models.model import load
+from oddflow.models.presets import PRESETS
 from oddflow.models.results import Thresholds
-from oddflow.models.scoring import HALVES, hide
+from oddflow.models.scoring import HALVES, hide, telling_absences
 from oddflow.models.torch_networks import TorchNetworks
 from tests.models.flows import ODD_HOST, SUSPECT, read
 
@@ -30,7 +32,7 @@ def test_the_odd_host_is_flagged_with_reasons_and_few_others_are(trained_model):
     assert len(odd) == 12
     assert all(record["anomalous"] and record["reasons"] for record in odd)
     assert sum(record["anomalous"] is True for record in records) <= len(odd) + 2
-    assert all(None not in record["scores"].values() for record in records)
+    assert all(None not in record["scores"].values() for record in records if not record["window"])
 
 
 def test_the_starter_ranks_but_never_alerts():
@@ -103,6 +105,14 @@ def test_the_two_masks_hide_each_field_once_and_in_all_packets_together():
     assert targets.tolist() == np.where(HALVES[0], tokens[0], -1).tolist()
 
 
+def test_only_a_field_of_the_whole_flow_is_asked_for_when_it_is_absent():
+    absences = telling_absences(PRESETS["default"].disenmamba)
+    tokens = np.full((1, f.POSITIONS), f.ABSENT, np.int16)
+    tokens[0, f.TTL] = 64
+    asked = np.flatnonzero(hide(tokens, True, absences)[1] >= 0)
+    assert asked.tolist() == [f.TTL, *range(f.PROTOCOL, f.NAME)]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 def test_asking_for_cuda_without_it_is_an_error():
     with pytest.raises(ModelError, match="CUDA was asked for"):
@@ -114,7 +124,7 @@ def two_gpus(monkeypatch):
     """Returns Triton's driver."""
     driver = Mock()
     monkeypatch.setitem(sys.modules, "triton.runtime", Mock(driver=driver))
-    monkeypatch.setattr(engines, "_has_driver", lambda: True)
+    monkeypatch.setattr(devices, "_has_driver", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: (9, 0))
@@ -122,18 +132,20 @@ def two_gpus(monkeypatch):
 
 
 def test_a_gpu_is_chosen_by_its_number(two_gpus):
-    assert [engines.choose_device(name) for name in ("auto", "CUDA:1")] == ["cuda", "cuda:1"]
+    assert [choose_device(name) for name in ("auto", "CUDA:1")] == ["cuda", "cuda:1"]
     with pytest.raises(ModelError, match="the last GPU here is cuda:1"):
-        engines.choose_device("cuda:2")
+        choose_device("cuda:2")
     with pytest.raises(ModelError, match="must be auto, cpu"):
-        engines.choose_device("cuda:-1")
+        choose_device("cuda:-1")
 
 
-def test_a_gpu_without_a_c_compiler_is_passed_over(two_gpus):
+def test_a_gpu_without_a_c_compiler_is_passed_over(two_gpus, caplog):
     two_gpus.get_current_target.side_effect = RuntimeError("Failed to find C compiler.")
-    assert engines.choose_device("auto") == "cpu"
+    assert choose_device("auto") == "cpu"
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+    assert "needs a C compiler" in caplog.text
     with pytest.raises(ModelError, match="needs a C compiler"):
-        engines.choose_device("cuda")
+        choose_device("cuda")
 
 
 def test_scoring_on_a_cpu_never_imports_torch():

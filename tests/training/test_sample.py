@@ -6,7 +6,6 @@ import pytest
 from oddflow.errors import ModelError
 from oddflow.models.neighbours.search import Neighbours
 from oddflow.traffic.heads import Heads
-from oddflow.training.calibrate import earn_weights
 from oddflow.training.holdout import split
 from oddflow.training.outliers import least_like_the_rest
 from oddflow.training.sample import Sample
@@ -77,15 +76,6 @@ def test_the_only_block_with_new_traffic_is_held_out(block):
 def test_too_few_flows_are_refused(count):
     with pytest.raises(ModelError, match=f"too few flows: found {count},"):
         split(Sample.draw([read(NORMAL).slice(0, count)], 1000).heads)
-
-
-def test_a_detector_that_catches_nothing_earns_nothing():
-    normal = np.random.default_rng(0).random((1000, 3))
-    corrupted = np.tile([[2.0, -1, 2], [2, -1, -1]], (10, 1))
-    weights = earn_weights(normal, corrupted)
-    assert list(weights.values()) == pytest.approx([0.8, 0, 0.2], abs=1e-4)
-    normal[:, 2] = corrupted[:, 2] = np.nan
-    assert list(earn_weights(normal, corrupted)) == ["disenmamba", "freeup"]
 
 
 def test_attacks_in_a_baseline_are_listed_first():

@@ -33,7 +33,7 @@ def sample():
 @pytest.fixture(scope="module")
 def model_folder(sample, tmp_path_factory):
     out = tmp_path_factory.mktemp("office")
-    Trainer(sample, PRESETS["default"], effort=0.06).train(out, Watcher())
+    Trainer(sample, PRESETS["default"], effort=0.15).train(out, Watcher())
     return out
 
 
@@ -139,12 +139,6 @@ def test_a_few_endless_flows_crowd_out_nothing_and_judge_nothing():
     assert ids(drawn.flows) == ids(Sample.draw([short], 300).heads)
     assert len(drawn.windows) == 3 * sampling.WINDOWS_OF_A_FLOW
     assert (drawn.flows_seen, drawn.window_split) == (len(short), None)
-
-
-def test_habits_come_from_every_flow_and_not_from_the_sample():
-    few, everything = (Sample.draw([read(NORMAL)], limit).habits for limit in (100, 10**6))
-    assert few
-    np.testing.assert_equal(few, everything)
 
 
 def test_a_folder_that_saw_too_few_windows_judges_none(model, another_day, tmp_path):

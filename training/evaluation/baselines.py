@@ -22,6 +22,7 @@ BASELINES = ("isolation_forest", "shape_neighbours")
 NEAREST = 3
 TCP_FLAG_BITS = np.arange(5)  # FIN, SYN, RST, PSH and ACK
 FLOWS_AT_ONCE = 4096
+EVERY_PACKET = 1  # the version of the grid that has a row for each packet
 DISTANCE_DECIMALS = 4  # later digits are rounding noise, which would break ties
 
 
@@ -39,10 +40,11 @@ def shapes_of(values: NDArray[np.int32]) -> Shapes:
     return np.hstack(columns, dtype=np.float64)
 
 
-def _measured_shapes(heads: Heads) -> Shapes:
+def _measured_shapes(heads: Heads, grid_version: int) -> Shapes:
     starts = range(0, len(heads), FLOWS_AT_ONCE)
     parts = (heads.slice(start, start + FLOWS_AT_ONCE) for start in starts)
-    return np.concatenate([shapes_of(grid.measure(part)[..., VALUE]) for part in parts])
+    sheets = (grid.measure(part, grid_version) for part in parts)
+    return np.concatenate([shapes_of(sheet[..., VALUE]) for sheet in sheets])
 
 
 def _distinct(shapes: Shapes) -> tuple[Shapes, NDArray[np.intp]]:
@@ -52,7 +54,8 @@ def _distinct(shapes: Shapes) -> tuple[Shapes, NDArray[np.intp]]:
 
 
 class Baselines:
-    def __init__(self, normal: Shapes) -> None:
+    def __init__(self, normal: Shapes, grid_version: int) -> None:
+        self._grid_version = grid_version
         self._forest = IsolationForest(random_state=0).fit(normal)
         distinct, repeats = _distinct(normal)
         # Further copies of a shape could never be among the nearest.
@@ -61,14 +64,15 @@ class Baselines:
 
     @staticmethod
     def from_model(training_flows: Neighbours) -> Baselines:
-        return Baselines(shapes_of(training_flows.values).repeat(training_flows.counts, axis=0))
+        shapes = shapes_of(training_flows.values).repeat(training_flows.counts, axis=0)
+        return Baselines(shapes, training_flows.grid_version)
 
     @staticmethod
     def from_heads(normal: Heads) -> Baselines:
-        return Baselines(_measured_shapes(normal))
+        return Baselines(_measured_shapes(normal, EVERY_PACKET), EVERY_PACKET)
 
     def __call__(self, heads: Heads) -> dict[str, NDArray[Any]]:
-        shapes, repeats = _distinct(_measured_shapes(heads))
+        shapes, repeats = _distinct(_measured_shapes(heads, self._grid_version))
         isolation = -self._forest.score_samples(shapes)
         distance = self._nearest.kneighbors(shapes)[0].mean(1).round(DISTANCE_DECIMALS)
         pairs = zip(BASELINES, (isolation, distance), strict=True)

@@ -19,7 +19,7 @@ from oddflow.traffic.heads import Heads
 Matrix = NDArray[np.float64]
 Layer = dict[str, Matrix]  # by part of the layer: [views, flows, width]
 
-FEWEST_HEADS = 3  # any two points are perfectly aligned
+MIN_HEADS = 3  # any two points are perfectly aligned
 TOKENS_IN_A_BATCH = 1 << 14
 COMPARED = {
     "views-views": ("views", "views"),
@@ -60,8 +60,8 @@ def _mean_tokens(networks: Networks, heads: Heads, device: str) -> list[Layer]:
     tokens = preset.encode(heads)
     # A masked network sees each flow twice, as it does when it scores.
     shown = hide(tokens[:, None], HALVES)[0] if preset.has_fields else leading_bytes(tokens, preset)
-    if len(heads) < FEWEST_HEADS or len(np.unique(tokens, axis=0)) < FEWEST_HEADS:
-        raise ModelError(f"too few flows: CKA needs at least {FEWEST_HEADS} that differ")
+    if len(heads) < MIN_HEADS or len(np.unique(tokens, axis=0)) < MIN_HEADS:
+        raise ModelError(f"too few flows: CKA needs at least {MIN_HEADS} that differ")
     network = with_weights(DisenMamba(preset.disenmamba), networks.disenmamba).to(device)
     gathered: list[dict[str, list[Matrix]]] = [{} for _ in network.layers]
     for batch in torch.tensor(shown, device=device).split(TOKENS_IN_A_BATCH // shown[0].size):

@@ -69,7 +69,7 @@ class _Encode(torch.autograd.Function):
             Ends(*_arrays(*folded.ends)),
         )
         flows = checked(tokens.numpy()).copy()
-        trace = memory.trace(config, *flows.shape)
+        trace = memory.trace(config, len(flows), flows.shape[1] // config.patch)
         in_parts(
             lambda at: encoder.forward(flows[at], _part(trace, at)),
             len(flows),

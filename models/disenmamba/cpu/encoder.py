@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oddflow.models.disenmamba.config import BYTE_VALUES, EMBEDDING_TAPS
+from oddflow.models.disenmamba.config import BYTE_VALUES, EMBEDDING_TAPS, TOKENS
 from oddflow.models.disenmamba.cpu.block import Transposed, block_backward, block_forward, one_block
 from oddflow.models.disenmamba.cpu.dense import (
     ADD,
@@ -56,11 +56,13 @@ def magnitude(tokens: Tokens, t: int) -> np.float32:
 
 @routine
 def _embed(ends: Ends, tokens: Tokens, masked: bool, h: Floats) -> None:
-    for t in range(len(tokens)):
+    patch = len(tokens) // len(h)
+    for t in range(len(h)):
         for column in range(0, h.shape[1], LANES):
             x = load(ends.position, t, column)
             if masked:
-                x += load(ends.embedding, tokens[t], column)
+                for place in range(patch):
+                    x += load(ends.embedding, place * TOKENS + tokens[t * patch + place], column)
             else:
                 for k in range(EMBEDDING_TAPS):
                     x += load(ends.embedding, k, column) * magnitude(
@@ -71,12 +73,15 @@ def _embed(ends: Ends, tokens: Tokens, masked: bool, h: Floats) -> None:
 
 @routine
 def _embed_backward(d_ends: Ends, tokens: Tokens, masked: bool, d_h: Floats) -> None:
-    for t in range(len(tokens)):
+    patch = len(tokens) // len(d_h)
+    for t in range(len(d_h)):
         for column in range(0, d_h.shape[1], LANES):
             d_x = load(d_h, t, column)
             accumulate(d_ends.position, t, column, d_x)
             if masked:
-                accumulate(d_ends.embedding, tokens[t], column, d_x)
+                for place in range(patch):
+                    row = place * TOKENS + tokens[t * patch + place]
+                    accumulate(d_ends.embedding, row, column, d_x)
             else:
                 for k in range(EMBEDDING_TAPS):
                     accumulate(
@@ -158,7 +163,7 @@ def encode(
     flow: FlowWork,
     trace: Trace,
 ) -> None:
-    """Fill `trace` for tokens of shape [flows, tokens]."""
+    """Fill `trace` for tokens of shape [flows, tokens * patch]."""
     layers, (views, count) = len(feed_forwards.widen), orders.shape
     for i in range(len(tokens)):
         _embed(ends, tokens[i], switches.masked, trace.inputs[i, 0])

@@ -18,7 +18,7 @@ GROUP_TOKENS = 8192
 
 
 class CpuEngine:
-    """Scores tokens of shape [batch, packets, length], as the torch network does.
+    """Scores tokens of shape [batch, packets, length * patch], as the torch network does.
 
     A flow's result is the same to the bit in any batch. Several threads may share an engine.
     """
@@ -37,7 +37,7 @@ class CpuEngine:
         """Each flow's cosine distance from its reconstruction: [batch]."""
         self.config.check_input("reconstruct", tokens.shape)
         flows, scores = checked(tokens), np.empty(len(tokens), np.float32)
-        decoder, bias = memory.padded(self._ends.head.T), float(self._ends.head_bias.item())
+        decoder, bias = memory.padded(self._ends.head[0].T), float(self._ends.head_bias.item())
         self._encode(
             flows, lambda at, h: heads.cosine_distance(decoder, bias, h, flows[at], scores[at])
         )
@@ -57,10 +57,11 @@ class CpuEngine:
         return nll, entropy
 
     def _encode(self, tokens: Tokens, finish: Callable[[slice, Floats], None]) -> None:
-        group = max(1, GROUP_TOKENS // tokens.shape[1])
+        count = tokens.shape[1] // self.config.patch
+        group = max(1, GROUP_TOKENS // count)
 
         def work(part: slice) -> None:
-            trace = memory.trace(self.config, min(group, part.stop - part.start), tokens.shape[1])
+            trace = memory.trace(self.config, min(group, part.stop - part.start), count)
             for start in range(part.start, part.stop, group):
                 at = slice(start, min(start + group, part.stop))
                 self._encoder.forward(tokens[at], trace)

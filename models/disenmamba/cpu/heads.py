@@ -61,11 +61,12 @@ def surprise(
     h: Floats,
     targets: Tokens,
     asked: Indices,
+    place: int,
     rows: RowWork,
     nll: Floats,
     entropy: Floats,
 ) -> None:
-    """Fill nll and entropy at rows `asked` of h, which is [flows * tokens, width]."""
+    """Fill nll and entropy at [asked, place]. They are [tokens, patch], and h [tokens, width]."""
     for start in range(0, len(asked), CHUNK):
         chunk = asked[start : start + CHUNK]
         _predict(head, bias, h, chunk, rows)
@@ -76,8 +77,8 @@ def surprise(
                 weighted += load(rows.d_hidden, t, column) * load(rows.hidden, t, column)
             partition = total(odds)
             log_partition = math.log(partition)
-            nll[chunk[t]] = log_partition - rows.hidden[t, targets[chunk[t]]]
-            entropy[chunk[t]] = log_partition - total(weighted) / partition
+            nll[chunk[t], place] = log_partition - rows.hidden[t, targets[chunk[t], place]]
+            entropy[chunk[t], place] = log_partition - total(weighted) / partition
 
 
 @kernel
@@ -88,13 +89,14 @@ def nll_backward(
     h: Floats,
     targets: Tokens,
     asked: Indices,
+    place: int,
     rows: RowWork,
     d_nll: Floats,
     d_h: Floats,
     d_head: Floats,
     d_bias: Floats,
 ) -> None:
-    """Fill rows `asked` of d_h, and add to the gradients of the head and its bias."""
+    """Add to rows `asked` of d_h, and to the gradients of the head and its bias."""
     width, classes = head.shape
     for start in range(0, len(asked), CHUNK):
         chunk = asked[start : start + CHUNK]
@@ -104,7 +106,7 @@ def nll_backward(
             odds = spread(0.0)
             for column in range(0, classes, LANES):
                 odds += load(rows.d_hidden, t, column)
-            weight, target = d_nll[chunk[t]], targets[chunk[t]]
+            weight, target = d_nll[chunk[t], place], targets[chunk[t], place]
             scale = weight / total(odds)
             for column in range(0, classes, LANES):
                 d_logit = load(rows.d_hidden, t, column) * scale
@@ -118,7 +120,7 @@ def nll_backward(
         normalise_backward(rows.normal, rows.scales, rows.d_normal, count, RMS_NORM)
         for t in range(count):
             for column in range(0, width, LANES):
-                store(d_h, chunk[t], column, load(rows.d_normal, t, column))
+                accumulate(d_h, chunk[t], column, load(rows.d_normal, t, column))
 
 
 @kernel

@@ -1,5 +1,7 @@
 """The CPU kernels behind NumPy arrays. Each call runs on the calling thread, without the GIL."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -73,7 +75,7 @@ class Encoder:
     def _workspace(
         self, tokens: Tokens
     ) -> tuple[memory.Indices, memory.BlockWork, memory.RowWork, memory.FlowWork]:
-        config, count = self.config, tokens.shape[1]
+        config, count = self.config, tokens.shape[1] // self.config.patch
         return (
             memory.orders(count // config.length, config.length, config.views),
             memory.block_work(config),
@@ -83,32 +85,35 @@ class Encoder:
 
 
 class Classifier:
-    """The head of a masked network. h is [flows, tokens, width]; the rest are [flows, tokens]."""
+    """A masked network's heads. h is [flows, tokens, width], the rest [flows, tokens * patch]."""
 
     def __init__(self, head: Floats, bias: Floats) -> None:
         self.head, self.bias = padded(head), padded(bias, heads.IMPOSSIBLE_LOGIT)
 
     def forward(self, h: Floats, targets: Tokens, nll: Floats, entropy: Floats) -> None:
         """Fill nll and entropy where targets >= 0."""
-        heads.surprise(self.head, self.bias, *self._rows(h, targets), nll.ravel(), entropy.ravel())
+        results = [array.reshape(-1, len(self.head)) for array in (nll, entropy)]
+        for place, rows in enumerate(self._rows(h, targets)):
+            heads.surprise(self.head[place], self.bias[place], *rows, *results)
 
     def backward(self, h: Floats, targets: Tokens, d_nll: Floats, d_h: Floats) -> list[Floats]:
-        """Fill d_h, and return the padded gradients of the head and its bias."""
+        """Fill d_h, and return the padded gradients of the heads and their biases."""
         d_h.fill(0)
-        gradients = zeros_like([self.head, self.bias])
-        heads.nll_backward(
-            self.head, self.bias, padded(self.head.T), *self._rows(h, targets), d_nll.ravel(),
-            d_h.reshape(-1, len(self.head)), *gradients,
-        )  # fmt: skip
-        return gradients
+        d_head, d_bias = zeros_like([self.head, self.bias])
+        back, d_nll = padded(self.head.mT), d_nll.ravel().reshape(-1, len(self.head))
+        for place, rows in enumerate(self._rows(h, targets)):
+            heads.nll_backward(
+                self.head[place], self.bias[place], back[place], *rows, d_nll,
+                d_h.reshape(-1, h.shape[-1]), d_head[place], d_bias[place],
+            )  # fmt: skip
+        return [d_head, d_bias]
 
     def _rows(
         self, h: Floats, targets: Tokens
-    ) -> tuple[Floats, Tokens, memory.Indices, memory.RowWork]:
-        asked = np.flatnonzero(targets >= 0).astype(np.int32)
-        return (
-            h.reshape(-1, len(self.head)),
-            targets.ravel(),
-            asked,
-            memory.row_work(*self.head.shape),
-        )
+    ) -> Iterator[tuple[Floats, Tokens, memory.Indices, int, memory.RowWork]]:
+        """What a kernel takes, for each place in a patch."""
+        patch, width, classes = self.head.shape
+        h, targets = h.reshape(-1, width), targets.reshape(-1, patch)
+        work = memory.row_work(width, classes)
+        for place in range(patch):
+            yield h, targets, np.flatnonzero(targets[:, place] >= 0).astype(np.int32), place, work

@@ -22,6 +22,7 @@ class Sizes:
     packets: int
     length: int
     tokens: int
+    patch: int
     views: int
     width: int
     inner: int

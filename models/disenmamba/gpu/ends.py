@@ -15,6 +15,7 @@ from oddflow.models.disenmamba.gpu.common import (
 from oddflow.models.disenmamba.gpu.dense import store_tokens
 
 BYTE_VALUES = tl.constexpr(config.BYTE_VALUES)
+CLASSES = tl.constexpr(config.CLASSES)
 TOKENS = tl.constexpr(config.TOKENS)
 EMBEDDING_TAPS = tl.constexpr(config.EMBEDDING_TAPS)
 COSINE_EPSILON = tl.constexpr(config.COSINE_EPSILON)
@@ -40,9 +41,11 @@ def embed_kernel(
     flow, at, valid = locate(tl.program_id(0), s, rows)
     x = tl.load(cells(position, 0, at, s, s.width), valid[:, None], 0.0)
     if masked:
-        values = tl.load(tokens + flow * s.tokens + at, valid, 0).to(tl.int32)
-        # The host cannot check tokens without waiting for the GPU.
-        x += tl.load(cells(embedding, 0, tl.minimum(tl.maximum(values, 0), TOKENS - 1), s, s.width))
+        for place in tl.static_range(s.patch):
+            values = tl.load(tokens + (flow * s.tokens + at) * s.patch + place, valid, 0)
+            # The host cannot check tokens without waiting for the GPU.
+            known = tl.minimum(tl.maximum(values.to(tl.int32), 0), TOKENS - 1)
+            x += tl.load(cells(embedding, 0, place * TOKENS + known, s, s.width))
     else:
         for tap in tl.static_range(EMBEDDING_TAPS):
             seen = _magnitudes(tokens, flow, at + (tap - EMBEDDING_TAPS // 2), s)
@@ -93,16 +96,21 @@ def surprise_kernel(
     rows: tl.constexpr,
     classes: tl.constexpr,
 ) -> None:
-    """A running softmax over `classes` bytes at a time. `by_class` is [CLASSES, width].
+    """A running softmax over `classes` bytes at a time, for one place in every patch.
 
-    `by_class` and `bias` are scaled by log2(e), so that the logits are in bits.
+    `by_class` is [patch, CLASSES, width]. It and `bias` are scaled by log2(e), so that the logits
+    are in bits.
     """
+    place = tl.program_id(1)
+    by_class += place * (CLASSES * s.width)
+    bias += place * CLASSES
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         flow, at, valid = locate(tile, s, rows)
         x, _ = normalise(
             tl.load(cells(h, flow, at, s, s.width), valid[:, None], 0.0).to(tl.float32), False
         )
-        target = tl.load(targets + flow * s.tokens + at, valid, -1).to(tl.int32)
+        cell = (flow * s.tokens + at) * s.patch + place
+        target = tl.load(targets + cell, valid, -1).to(tl.int32)
         known = tl.minimum(tl.maximum(target, 0), BYTE_VALUES)
         wanted = tl.sum(x * tl.load(cells(by_class, 0, known, s, s.width)), 1) + tl.load(
             bias + known
@@ -123,6 +131,6 @@ def surprise_kernel(
             partition, top = partition * shrink + tl.sum(odds, 1), new_top
         bits = tl.log2(partition)
         surprise = tl.maximum(bits + top - wanted, 0.0) * (1.0 / LOG2_E)
-        tl.store(nll + flow * s.tokens + at, tl.where(target >= 0, surprise, 0.0), valid)
+        tl.store(nll + cell, tl.where(target >= 0, surprise, 0.0), valid)
         expected = (bits - weighted / partition) * (1.0 / LOG2_E)
-        tl.store(entropy + flow * s.tokens + at, tl.where(target >= 0, expected, 0.0), valid)
+        tl.store(entropy + cell, tl.where(target >= 0, expected, 0.0), valid)

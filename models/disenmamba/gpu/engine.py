@@ -20,7 +20,7 @@ COSINE_ROWS = 256
 
 
 class GpuEngine:
-    """Scores CUDA tensors of shape [batch, packets, length], as the torch network does.
+    """Scores CUDA tensors of shape [batch, packets, length * patch], as the torch network does.
 
     It works on the current stream and never waits for the GPU, so a CUDA graph can capture it once
     a first call with that shape has compiled the kernels. Activations are stored in float16; sums,
@@ -44,7 +44,7 @@ class GpuEngine:
         if config.objective == "masked":
             head, bias = (head * math.log2(math.e)).half(), bias * math.log2(math.e)
         self._embedding, self._position, self._head, self._bias = (
-            x.contiguous().to(device) for x in (embedding, position, head.T, bias)
+            x.contiguous().to(device) for x in (embedding, position, head.mT, bias)
         )
 
     def score(self, tokens: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ class GpuEngine:
         with torch.cuda.device_of(nll):
             for part, h, s in self._encode(shown.contiguous()):
                 tiling = tuning.SURPRISE
-                ends.surprise_kernel[(tiling.programs(h),)](
+                ends.surprise_kernel[tiling.programs(h, s.patch), s.patch](
                     h, targets[part], self._head, self._bias, nll[part], entropy[part],
                     tiling.tiles(h), s.constants, classes=tuning.SURPRISE_CLASSES, **tiling.options,
                 )  # fmt: skip

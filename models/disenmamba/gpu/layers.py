@@ -78,7 +78,7 @@ def sizes(config: DisenMambaConfig, packets: int) -> Sizes:
         width=config.width, inner=config.inner, conv=config.conv, state=config.state,
         rank=config.step_rank, selection=triton.cdiv(columns, piece) * piece,
         selection_block=triton.next_power_of_2(columns), feed_forward=config.feed_forward,
-        residual=config.residual, fixed_decay=config.fixed_decay,
+        residual=config.residual, fixed_decay=config.fixed_decay, patch=config.patch,
     )  # fmt: skip
 
 

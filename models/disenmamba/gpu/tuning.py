@@ -31,9 +31,9 @@ class Tiling(NamedTuple):
     def tiles(self, h: Tensor) -> int:
         return len(h) * int(triton.cdiv(h.shape[1], self.rows))
 
-    def programs(self, h: Tensor, views: int = 1) -> int:
-        """How many to launch, for each of `views` if the views have their own."""
-        wanted = max(1, self.per_multiprocessor * multiprocessors(h.device) // views)
+    def programs(self, h: Tensor, groups: int = 1) -> int:
+        """How many to launch, for each of `groups` (views, say) that have their own weights."""
+        wanted = max(1, self.per_multiprocessor * multiprocessors(h.device) // groups)
         return min(self.tiles(h), wanted)
 
     @property
