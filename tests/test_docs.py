@@ -29,6 +29,7 @@ NOT_RUN = {
     r"journalctl ": "needs the unit to run",
     r"tcpdump -i \w+ .*-w [^-]": "records until it is stopped",
     r"curl -X POST \S+/model/": "needs a day's baseline; tests/learning calls these routes",
+    r".* (/opt/zeek|/var/log/suricata)/": "needs a site's logs; tests/logs reads both kinds",
     r"export |ODDFLOW_\w+=\S+$": "only sets a variable",
 }
 SERVICE = r"(.*\| )?oddflow (serve|gateway|worker|capture) "
