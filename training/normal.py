@@ -27,6 +27,7 @@ def read_normal(
     sample = Sample.draw(heads_only(), limit, seed)
     reviewed = review(baseline.observed())
     if reviewed.observed.contacts.is_empty():
-        raise ModelError("the input has no flows to learn from")
+        besides = ", apart from attacks" * bool(reviewed.left_out)
+        raise ModelError(f"the input has no flows to learn from{besides}")
     kept = sample.heads.where(~reviewed.excludes(sample.heads.flows))
     return Sample(kept, sample.flows_seen, profiles=to_arrays(reviewed.observed)), reviewed

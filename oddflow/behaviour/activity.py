@@ -10,6 +10,7 @@ Beside a record's own columns, a row has:
     target          the server, by that domain where it is outside
     network         the /24 or /112 of a peer that is outside
     owner           the only host that used this service of this server in the baseline
+    multicast       it went to a group
     background      multicast, broadcast, address configuration and ICMP's own messages
     conversed       it was more than an attempt
     flows, packets, sent, received, new_bursts
@@ -120,6 +121,7 @@ class Activity:
         )
 
     def of_records(self, records: pl.DataFrame) -> pl.DataFrame:
+        records = records.with_columns(c("pkts_toserver").fill_null(1 + 2 * c("answered")))
         rows = self._with_increments(self.identify(records))
         self.records += len(rows)
         self.external_records += int((rows["direction"] == "external").sum())
@@ -157,6 +159,7 @@ class Activity:
         rows = rows.with_columns(domain=self.profiles.known_domain())
         return locate(rows, self.profiles.home).with_columns(
             c("conversed").fill_null(c("answered")),  # a head has no counts
+            multicast=to_all,
             background=to_all
             | (has_no_ports & ~is_request)
             | ((proto == UDP) & port.is_in(_DHCP_PORTS))

@@ -30,7 +30,7 @@ MAX_PAIRS, MAX_TOTALS = 1 << 18, 1 << 16  # rows of the pairs' window, and of ea
 BATCH_RECORDS = 50_000  # gathered before they are merged into those tables
 SLOT_NS = 4 * HOUR  # of a key's windows in one slot, only the highest is kept
 MIN_HEIGHT = 0.25  # a window is kept if a measure reaches this share of its floor
-MAX_PAUSE_NS = 15 * MINUTE  # a longer silence lies between recordings
+MAX_SILENCE_NS = 15 * MINUTE  # a longer silence lies between recordings
 # Beside its totals, a stored window has these columns of its latest flow.
 _OF_THE_FLOW = (
     *("client", "server", "src_ip", "dest_ip", "domain", "service", "lookup", "name", "app_proto"),
@@ -86,7 +86,7 @@ class Baseline:
             return
         records, self._waiting = pl.concat(self._waiting), []
         ends = pl.concat([pl.Series([self._last_ns], dtype=pl.Int64), records["time_ns"]]).diff()
-        self._seconds += int(ends.filter(ends.is_between(0, MAX_PAUSE_NS)).sum()) / SECOND
+        self._seconds += int(ends.filter(ends.is_between(0, MAX_SILENCE_NS)).sum()) / SECOND
         self._last_ns = records["time_ns"][-1]
         rows = self._activity.of_records(on_ticks(records)).with_columns(
             rule=pl.lit(None, pl.String)

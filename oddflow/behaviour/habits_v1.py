@@ -64,7 +64,7 @@ def migrate(arrays: Mapping[str, Any]) -> Observed:
     totals = {
         "port_scan": of(_PORTS, failed=c("failed_long")),
         "sweep": of(_SUBNET, _HOSTS, flows=c("all_long"), failed=c("all_long"), at_home=0),
-        "flood": of(_REPEATS, flows=c("all_short"), lookups=0, unanswered=0),
+        "flood": of(_REPEATS, flows=c("all_short"), lookups=0, retries=0, unanswered=0),
         "guessing": of(_REPEATS, flows=pl.min_horizontal(5 * c("all_short"), "all_long")),
         "distributed_flood": of(_RECEIVED, flows=c("failed_short"), sessions=0),
         "beacon": of(_POLL, **polls),

@@ -16,6 +16,7 @@ from oddflow.addresses import HomeNet
 from oddflow.behaviour import devices
 from oddflow.behaviour.activity import INBOUND, INTERNAL, locate
 from oddflow.behaviour.detector import Detector, Measure
+from oddflow.behaviour.periodicity import BURSTS, CALLS, FLOWS
 from oddflow.behaviour.tables import SECOND, Key, hashed
 
 c = pl.col
@@ -135,6 +136,18 @@ class Profiles:
             return _lookup(self._usual.filter(INTERNAL), ["server", "service"], only)
 
         return self._cached("owner", make)
+
+    def is_polled(self) -> pl.Expr:
+        """A client called this service of this server by a timer, so silence means something."""
+
+        def make() -> pl.Expr:
+            pairs = self.observed.totals.get("pairs")
+            if pairs is None:
+                return pl.lit(False)
+            by_timer = (FLOWS.beats > 0) | (CALLS.beats > 0) | (BURSTS.beats > 0)
+            return _lookup(pairs, ["server", "service"], by_timer.any()).fill_null(False)
+
+        return self._cached("polled", make)
 
     def name_of(self, column: str) -> pl.Expr:
         return _replaced(c(column), self.leases.unique("device").select("device", "name"))

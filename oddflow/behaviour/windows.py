@@ -1,7 +1,7 @@
 """Counting over time, for every detector.
 
 A key's first window begins with its first flow, so a new attack always has a whole window. The next
-follows at once, unless the key has been idle for a window's length.
+follows at once, unless the key has been idle for a window's length, or for hours.
 """
 
 from __future__ import annotations
@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
-from oddflow.behaviour.tables import MINUTE, SECOND, Key, Table, hashed
+from oddflow.behaviour.tables import HOUR, MINUTE, SECOND, Key, Table, hashed
 
 if TYPE_CHECKING:
     from oddflow.behaviour.profiles import Profiles
 
 TICK_NS = 5 * SECOND  # detectors look at their windows this often
+MAX_PAUSE_NS = 6 * HOUR  # what comes back after a night is counted anew
 
 Columns = Mapping[str, pl.Expr]
 c = pl.col
@@ -95,7 +96,8 @@ class Totals:
 
     def _accumulate(self, rows: pl.DataFrame) -> pl.DataFrame:
         time, length = c("time_ns"), self._window.length_ns
-        is_fresh = c("key").ne_missing(c("key").shift()) | ((time - time.shift()).abs() > length)
+        pause = min(length, MAX_PAUSE_NS)
+        is_fresh = c("key").ne_missing(c("key").shift()) | ((time - time.shift()).abs() > pause)
         since = pl.when(is_fresh).then(pl.coalesce("window_ns", time)).forward_fill()
         rows = rows.with_columns(since=since, fresh=is_fresh).with_columns(
             window_ns=c("since") + (time - c("since")).clip(0) // length * length

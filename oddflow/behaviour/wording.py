@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from oddflow.behaviour.detector import Row
-from oddflow.traffic.protocols import ICMP, ICMPV6, WITH_PORTS
+from oddflow.traffic.protocols import TCP, WITH_PORTS
 from oddflow.traffic.records import PROTOCOL_NAMES
 
 _SIZES = ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "bytes"))
@@ -37,8 +37,6 @@ def protocol(row: Row) -> str:
 
 
 def port(row: Row) -> str:
-    if row["proto"] in (ICMP, ICMPV6):
-        return "ping"
     return protocol(row) + (f" port {row['dest_port']}" if row["proto"] in WITH_PORTS else "")
 
 
@@ -53,6 +51,14 @@ def peer(row: Row) -> str:
     if row["lookup"] or row["name"] in (None, row["dest_ip"]):
         return str(row["dest_ip"])
     return f"{row['name']} ({row['dest_ip']})" if row["direction"] == "internal" else row["name"]
+
+
+def to_peer(row: Row) -> str:
+    return f"{'from' if row['direction'] == 'inbound' else 'to'} {peer(row)}"
+
+
+def flow(row: Row) -> str:
+    return "connection" if row["proto"] == TCP else "flow"
 
 
 def nobody(row: Row) -> str:

@@ -12,6 +12,7 @@ from oddflow.behaviour.detection import Detection
 from oddflow.behaviour.detector import Role
 from oddflow.behaviour.detectors import BY_KIND
 from oddflow.behaviour.tables import DAY, HOUR
+from oddflow.behaviour.windows import MAX_PAUSE_NS
 from oddflow.incidents.incident import Evidence, Incident
 from oddflow.incidents.leads import (
     COUNTS,
@@ -61,9 +62,11 @@ class Aggregator:
         rescored = [lead]
         if len(alike) >= max(MIN_COMMON, COMMON_SHARE * self.network_hosts):
             service, count = service_of(evidence), len(alike)
-            rescored += [each for each in alike if each.prevalence.get(service, 1) < count // 1.25]
+            known = {each: each.prevalence.get(service, (1, 0))[0] for each in (*alike, lead)}
+            rescored += [each for each in alike if known[each] < count / 1.1]
             for each in rescored:
-                each.prevalence[service] = max(each.prevalence.get(service, 1), count)
+                hosts = max(known[each], count)
+                each.prevalence[service] = hosts, hosts / max(self.network_hosts, 1)
         for each in rescored:
             each.rescore(self.noise)
         left = self._stories.get(lead)
@@ -119,7 +122,9 @@ class Aggregator:
     def _lead_for(self, evidence: Evidence, now: int, window_ns: int) -> Lead:
         """What comes back after a pause, or goes on for another day, is news again."""
         lead = self._leads.get(key := _key(evidence))
-        if lead and window_ns >= lead.ends_ns:
+        if lead and window_ns - lead.active_ns > MAX_PAUSE_NS:
+            is_over = True
+        elif lead and window_ns >= lead.ends_ns:
             is_over = now - lead.active_ns > IDLE_NS or now - lead.began_ns >= DAY
         else:
             is_over = lead is not None and now < lead.began_ns - DAY  # files of another date

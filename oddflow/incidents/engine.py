@@ -22,7 +22,7 @@ from oddflow.behaviour.tables import HOUR
 from oddflow.behaviour.windows import TICK_NS, on_ticks
 from oddflow.incidents.aggregation import Aggregator
 from oddflow.incidents.incident import Incident, Origin, Verdict
-from oddflow.incidents.leads import evidence_of, nanoseconds
+from oddflow.incidents.leads import Lead, evidence_of, nanoseconds
 from oddflow.incidents.policy import Memory, Occasion, Policy
 from oddflow.incidents.replay import Calibration, calibrate
 from oddflow.incidents.rules import Rule, first_matches
@@ -194,19 +194,19 @@ class Engine:
 
     def _decide(self, now: int, update: Update, everything: bool = False) -> dict[Story, None]:
         decided: dict[Story, None] = {}
-        for story, occasion in self._policy.decide(now, everything):
+        for story, occasion, about in self._policy.decide(now, everything):
             decided[story] = None
             if occasion:
-                update.alerts.append(Alert(self._tell(story), occasion))
+                update.alerts.append(Alert(self._tell(story, about), occasion))
             elif story.id in self._policy.memory.held:
                 self._policy.memory.held[story.id] = self._tell(story).summary
         if held := self._policy.digest(now, everything):
             update.alerts.append(Digest(now, held))
         return decided
 
-    def _tell(self, story: Story) -> Incident:
+    def _tell(self, story: Story, about: Lead | None = None) -> Incident:
         name_of = self._detectors.activity.devices.name
-        return story.tell(name_of, origin=self._origin, model=self.knowledge.model)
+        return story.tell(name_of, about, origin=self._origin, model=self.knowledge.model)
 
     def _rule_of(self, flows: pl.DataFrame) -> pl.Series:
         rules = sorted(self.rules, key=lambda rule: rule.detector is not None)

@@ -19,6 +19,7 @@ from oddflow.traffic.records import PROTOCOL_NAMES
 
 MAX_EVIDENCE = 24  # of one lead. The weakest goes first.
 HARMLESS_SCORE = 1.0
+MAJORITY = 0.5
 NOTABLE = 3.0  # a weaker lead is left out of the story
 COUNTS = ("flows", "bytes_toserver", "bytes_toclient")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -34,8 +35,9 @@ class Lead:
     evidence: dict[str, Evidence] = field(default_factory=dict)  # by its `key`
     examples: dict[tuple[int, int], dict[str, Any]] = field(default_factory=dict)
     score: float = 0.0
-    # By service: the hosts that began the same with this peer, at about the same time.
-    prevalence: dict[str, int] = field(default_factory=dict)
+    # By service: the hosts that began the same with this peer, at about the same time, and
+    # their share of all hosts.
+    prevalence: dict[str, tuple[int, float]] = field(default_factory=dict)
     sent: bool = False
     _counted: dict[str, tuple[int, tuple[int, ...]]] = field(default_factory=dict)
 
@@ -72,7 +74,11 @@ class Lead:
         self.examples[key] = earlier | example | {name: scored[name] for name in _OF_A_SCORE}
         if len(self.examples) > MAX_EXAMPLES:
             ends = Counter(map(_ends, self.examples.values()))
-            worth = {k: (-ends[_ends(e)], e["score"] or 0) for k, e in self.examples.items()}
+            servers = Counter(each["dest_ip"] for each in self.examples.values())
+            worth = {
+                key: (-ends[_ends(each)], -servers[each["dest_ip"]], each["score"] or 0)
+                for key, each in self.examples.items()
+            }
             del self.examples[min(reversed(worth), key=worth.__getitem__)]
 
     def ranked(self) -> list[Evidence]:
@@ -92,18 +98,26 @@ class Lead:
         detector = detector_of(self.first)
         return "context" if detector.role is Role.CONTEXT else detector.name
 
-    def hosts_alike(self, evidence: Evidence) -> int:
-        """How many made the same change. To use a service that the network never had is none."""
+    def share(self, evidence: Evidence) -> float:
+        """Of a change's score, where many hosts make it together.
+
+        Intruders also strike several. So a peer that is new to the network needs most of its hosts,
+        and a service that is new to it is never excused.
+        """
         service = service_of(evidence)
-        return 1 if f"new_service {service}" in self.evidence else self.prevalence.get(service, 1)
+        hosts, of_all = self.prevalence.get(service, (1, 0))
+        is_change = detector_of(evidence).role in (Role.CHANGE, Role.CONTEXT)
+        is_suspect = f"new_peer {service}" in self.evidence and of_all < MAJORITY
+        if not is_change or is_suspect or f"new_service {service}" in self.evidence:
+            return 1
+        return 1 / (1 + math.log2(hosts))
 
     def rescore(self, noise: dict[str, float]) -> None:
         """`noise` is how much too high each group's leads were in the baseline's replay."""
         best: dict[str, float] = {}
         for each in self.evidence.values():
-            detector, share = detector_of(each), 1 / (1 + math.log2(self.hosts_alike(each)))
-            score = each.score * (share if detector.role in (Role.CHANGE, Role.CONTEXT) else 1)
-            best[detector.name] = max(score, best.get(detector.name, 0))
+            name = detector_of(each).name
+            best[name] = max(each.score * self.share(each), best.get(name, 0))
         first = detector_of(self.first)
         total = max(sum(best.values()) - noise.get(self.group, 0), HARMLESS_SCORE)
         self.score = HARMLESS_SCORE if first.role is Role.HARMLESS else total

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import statistics
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -11,16 +12,14 @@ from pydantic import BaseModel
 from oddflow.behaviour.tables import DAY, HOUR, MINUTE, SECOND
 from oddflow.incidents.incident import Evidence, Incident
 from oddflow.incidents.leads import Lead
-from oddflow.incidents.story import SEVERE, Story, severity
+from oddflow.incidents.story import SEVERE, Story, severity, telling
 
-HOLD_NS = 5 * SECOND  # so that an alert has a useful count. It doubles with each alert of a story.
+HOLD_NS = 5 * SECOND  # so that an alert has a useful count
 ESCALATION = 3.0  # a rise in rank that is worth another alert, if the severity rises too
-PAST_CEILING = 1.0  # an incident this much stronger than all of the day's alerts is sent even so
+PAST_CEILING = 1.0  # an incident this much stronger than most of the day's alerts is sent even so
 DIGEST_WAIT_NS = 10 * MINUTE
-MUTED_NS, MUTED_MARGIN = (
-    7 * DAY,
-    2.0,
-)  # what was marked normal stays quiet unless it is far stronger
+# What was marked normal stays quiet so long, unless it is this much stronger.
+MUTED_NS, MUTED_MARGIN = 7 * DAY, 2.0
 MAX_REMEMBERED = 10_000
 
 Occasion = Literal["new", "escalation"]
@@ -28,7 +27,8 @@ Occasion = Literal["new", "escalation"]
 
 class Decision(NamedTuple):
     story: Story
-    occasion: Occasion
+    occasion: Occasion | None = None  # if it is sent
+    about: Lead | None = None  # what is new in it
 
 
 class Memory(BaseModel):
@@ -47,21 +47,28 @@ class Policy:
         self.threshold, self.memory = threshold, Memory()
         self._ceiling = alerts_a_day
         self._due: list[tuple[int, int]] = []  # a heap of times and IDs
-        self._waiting: dict[int, Story] = {}
+        self._waiting: dict[int, tuple[int, Story]] = {}
 
     def consider(self, story: Story, now: int) -> None:
         """Call after each change to an incident."""
-        if story.id not in self._waiting and self._news(story, now):
-            self._waiting[story.id], self.memory.due[story.id] = story, story.sent_rank
-            heapq.heappush(self._due, (now + min(HOLD_NS << min(story.alerts, 16), HOUR), story.id))
+        if not (leads := self._news(story, now)):
+            return
+        # More of what has been sent waits ever longer, so that one alert has many hosts or peers.
+        told = {lead.first.kind for lead in story.leads if lead.sent}
+        is_repeat = story.is_digested or {lead.first.kind for lead in leads} <= told
+        due_ns = now + min(HOLD_NS * 4 ** (min(story.alerts, 8) * is_repeat), HOUR)
+        if story.id not in self._waiting or due_ns < self._waiting[story.id][0]:
+            self._waiting[story.id], self.memory.due[story.id] = (due_ns, story), story.sent_rank
+            heapq.heappush(self._due, (due_ns, story.id))
 
-    def decide(self, now: int, everything: bool = False) -> Iterator[tuple[Story, Occasion | None]]:
-        """The incidents whose hold is over, each with the occasion if it is sent."""
+    def decide(self, now: int, everything: bool = False) -> Iterator[Decision]:
+        """The incidents whose hold is over."""
         while self._due and (everything or self._due[0][0] < now):
             time_ns, story_id = heapq.heappop(self._due)
-            story = self._waiting.pop(story_id)
-            del self.memory.due[story_id]
-            yield story, self._send(story, time_ns) if self._news(story, time_ns) else None
+            if story_id in self._waiting and self._waiting[story_id][0] == time_ns:
+                _, story = self._waiting.pop(story_id)
+                del self.memory.due[story_id]
+                yield self._send(story, time_ns) if self._news(story, time_ns) else Decision(story)
 
     def digest(self, now: int, everything: bool = False) -> dict[int, str]:
         """What the ceiling has held back, once a day at most."""
@@ -96,16 +103,17 @@ class Policy:
         sent = story.sent_rank or story.rank
         is_worse = severity(story.rank) < severity(sent) and top in heard
         escalates = is_worse and story.rank >= min(sent + ESCALATION, SEVERE)
-        return heard if escalates or any(not lead.sent for lead in heard) else []
+        is_more = any(not (lead.sent or story.repeats(lead)) for lead in heard)
+        return heard if escalates or is_more else []
 
-    def _send(self, story: Story, now: int) -> Occasion | None:
+    def _send(self, story: Story, now: int) -> Decision:
         memory, leads = self.memory, self._news(story, now)
         memory.sent = [each for each in memory.sent if abs(now - each[0]) < DAY][-MAX_REMEMBERED:]
-        # An incident that was sent before passes the ceiling only on what is new in it.
-        fresh = [lead.score for lead in leads if not lead.sent]
-        rank = fresh[0] if story.sent_rank and fresh else story.rank
-        strongest = max((rank for _, rank in memory.sent), default=SEVERE)
-        if len(memory.sent) >= self._ceiling and rank < min(strongest + PAST_CEILING, SEVERE):
+        # An incident that was sent before is ranked and titled by what is new in it.
+        fresh = [lead for lead in leads if not lead.sent and story.sent_rank]
+        about = max(fresh, key=telling, default=None)
+        rank = about.score if about else story.rank
+        if len(memory.sent) >= self._ceiling and rank < self._rank_past_ceiling():
             story.not_alerted = (
                 f"It is in the digest: the day's {self._ceiling:g} alerts were used up."
             )
@@ -114,7 +122,7 @@ class Policy:
             if len(memory.held) < MAX_REMEMBERED and not story.is_digested:
                 memory.held[story.id] = ""
             story.alerts, story.is_digested = story.alerts + 1, True
-            return None
+            return Decision(story)
         occasion: Occasion = "escalation" if story.sent_rank else "new"
         memory.sent.append((now, rank))
         memory.held.pop(story.id, None)
@@ -123,7 +131,11 @@ class Policy:
             lead.sent = True
             for evidence in lead.evidence.values():
                 evidence.sent = True
-        return occasion
+        return Decision(story, occasion, about)
+
+    def _rank_past_ceiling(self) -> float:
+        highest = heapq.nlargest(int(self._ceiling), (rank for _, rank in self.memory.sent))
+        return statistics.median(highest) + PAST_CEILING if highest else SEVERE
 
     def _is_muted(self, lead: Lead, now: int) -> bool:
         for key in {_mute_key(lead.first), _mute_key(lead.first, by_address=True)}:

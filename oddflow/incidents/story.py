@@ -65,10 +65,21 @@ class Story:
             for start_ns, earlier in steps.items():
                 self.add_traffic(start_ns, earlier)
 
-    def tell(self, name_of: Callable[[str], str | None], **context: Any) -> Incident:
-        """`name_of` gives a device's own name. `context` has the origin and the model."""
+    def repeats(self, lead: Lead) -> bool:
+        """It says only that flows are odd which an alert has named already."""
+        sent = (each.first for each in self.leads if each.sent and each.subject == lead.subject)
+        return any(_is_repeat(lead, evidence) for evidence in sent)
+
+    def tell(
+        self, name_of: Callable[[str], str | None], about: Lead | None = None, **context: Any
+    ) -> Incident:
+        """`name_of` gives a device's own name, and `about` the title, if not the strongest lead.
+
+        `context` has the origin and the model.
+        """
         told = [lead for lead in self.leads if lead.score >= min(NOTABLE, self.leads[0].score / 2)]
-        top, *_ = told = sorted(told, key=lambda lead: -_telling(lead))
+        told = sorted(told, key=lambda lead: -telling(lead))
+        top, *_ = told = list(dict.fromkeys([about or told[0], *told]))
         evidence = [each for lead in told[:MAX_LEADS_TOLD] for each in lead.ranked()]
         first = evidence[0]
         # The fields are those of the event in the title, whichever hosts took part in it.
@@ -128,7 +139,7 @@ def address_of(evidence: Evidence) -> str | None:
     return evidence.src_ip if is_client else evidence.dest_ip
 
 
-def _telling(lead: Lead) -> float:
+def telling(lead: Lead) -> float:
     """A lead that could alert and names what happened makes a better title than any odd flows."""
     return min(lead.score, ALERTING_SCORE) if is_generic(lead.first) else lead.score
 
@@ -139,6 +150,10 @@ def _total(leads: list[Lead], name: str) -> int:
     for lead in leads:
         sums[lead.first.kind if is_generic(lead.first) else ""] += lead.count(name)
     return max(sums.values())
+
+
+def _is_repeat(lead: Lead, told: Evidence) -> bool:
+    return is_generic(lead.first) and lead.first.dest_ip in (None, told.dest_ip)
 
 
 def _is_alike(lead: Lead, top: Lead) -> bool:
@@ -157,11 +172,10 @@ def _summary(told: list[Lead], alike: list[Lead], name_of: Callable[[str], str |
     if others := [called(lead) for lead in alike[1:]]:
         more = f" and {len(others) - 9} more" if len(others) > 9 else ""
         summary += f". So did {', '.join(others[:9])}{more}"
-        summary += ", which suggests a common change" if top.hosts_alike(top.first) > 1 else ""
+        summary += ", which suggests a common change" if top.share(top.first) < 1 else ""
     also = {lead.first.kind: lead for lead in reversed(told) if lead.sent or lead.score >= SERIOUS}
     for lead in sorted(also.values(), key=lambda lead: -lead.score):
-        is_repeat = is_generic(lead.first) and lead.first.dest_ip in (None, top.first.dest_ip)
-        if lead not in alike and not is_repeat:
+        if lead not in alike and not _is_repeat(lead, top.first):
             who = "It" if lead.subject == top.subject else called(lead)
             summary += f". {who} also {lead.first.text}"
     return summary
@@ -169,10 +183,13 @@ def _summary(told: list[Lead], alike: list[Lead], name_of: Callable[[str], str |
 
 def _sentence(lead: Lead) -> str:
     first, *rest = lead.ranked()
-    context = {each.kind: each for each in reversed(rest) if detector_of(each).role is Role.CONTEXT}
+    of_it = [each for each in reversed(rest) if each.dest_port == first.dest_port]
+    context = {each.kind: each for each in of_it if detector_of(each).role is Role.CONTEXT}
     context.pop("new_service" if first.kind == "first_use" else first.kind, None)  # said already
     text, new_peer = first.text, context.pop("new_peer", None)
-    if new_peer and first.direction != "inbound":
+    if new_peer and (first.direction == "inbound" or detector_of(first).role is Role.CONTEXT):
+        context["new_peer"] = new_peer
+    elif new_peer:
         text += f", which {str(new_peer.usual).partition(' that ')[0]}"
     return "; ".join(filter(None, [text, first.usual, *(each.usual for each in context.values())]))
 

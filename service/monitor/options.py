@@ -21,7 +21,7 @@ class AlertOptions:
         float,
         typer.Option(
             metavar="N",
-            help="A ceiling: the rest go out as one digest. Severe incidents always alert.",
+            help="A ceiling: the rest go out as one digest, unless they are far stronger.",
         ),
     ] = 20
     suppressions: Annotated[

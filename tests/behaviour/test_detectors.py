@@ -6,7 +6,7 @@ import pytest
 
 from oddflow.behaviour.domains import registered_domains
 from oddflow.incidents.engine import Knowledge
-from oddflow.traffic.protocols import ICMP, UDP
+from oddflow.traffic.protocols import ICMP, TCP, UDP
 from tests.behaviour.flows import HOUR, beats, evenly, flows, hunted, learn, together
 from tests.behaviour.site import (
     ADMIN,
@@ -38,7 +38,7 @@ ATTACKS = {
     "sweep": (
         flows(evenly(254, 5, NOON), HOST, ("10.0.7.0", np.arange(254)), 8, ICMP, False),
         "fan_out",
-        "swept 254 hosts on ping",
+        "swept 254 hosts on ICMP",
     ),
     "guessing": (
         flows(evenly(60, 90, NOON), HOST, FILES, 2222, app_proto="ssh"),
@@ -64,6 +64,26 @@ ATTACKS = {
         flows([NOON], HOST, BACKUP, 22, app_proto="ssh"),
         "relationship",
         "used SSH (TCP port 22) for the first time on 10.0.0.4; only 10.0.0.9 used that",
+    ),
+    "a stranger on the admin's server": (
+        flows([NOON], "10.0.7.7", BACKUP, 22),
+        "relationship",
+        "10.0.7.7 used TCP port 22 for the first time",
+    ),
+    "guessing from outside": (
+        flows(evenly(100, 300, NOON), OUTSIDE, BACKUP, 22),
+        "guessing",
+        "10.0.0.4 is a target of password guessing",
+    ),
+    "a flood of echo replies": (
+        flows([NOON], OUTSIDE, FILES, 0, ICMP, False, seconds=60, pkts_toserver=3 * 10**6),
+        "rate",
+        "10.0.0.3 got a flood of 3,000,000",
+    ),
+    "three hosts beacon to one new domain": (
+        together(*(tls(beats(RNG, 100, 60, 0.2, NOON), h, OUTSIDE, "c2.test") for h in WS[:3])),
+        "beacon",
+        "So did",
     ),
     "a workstation serves": (
         flows([NOON], HOST, WS[5], 5985),
@@ -139,7 +159,9 @@ HARMLESS = {
         lease(NOON, "10.0.1.77", "02:00:00:00:00:04", "ws4"),
         work("10.0.1.77", NOON + 1),
     ],
-    "the admin is renumbered": lambda: [flows([NOON, NOON + 900], "10.0.0.77", BACKUP, 22)],
+    "hosts hammer a resolver that is down": lambda: [
+        lookups(evenly(1500, 100, NOON), host, "mail.example", answered=False) for host in WS[:3]
+    ],
     "a new device": lambda: [work("10.0.1.200", NOON)],
     "a new site": lambda: [tls(NOON + RNG.uniform(0, HOUR, 9), HOST, OUTSIDE, "www.new.test")],
     "all begin a new poll": lambda: [
@@ -176,9 +198,12 @@ def test_on_a_plant_network_a_controller_that_calls_another_alerts(port):
     assert incident.alerted and "new_device" not in incident.detectors
 
 
-def test_a_renumbered_poller_is_no_sweep():
+@pytest.mark.parametrize("proto", [TCP, UDP])
+def test_a_renumbered_poller_is_no_sweep(proto):
     def polls(start, poller):
-        return flows(evenly(400, 600, start), poller, ("10.1.0.1", np.arange(400) % 100), 161, UDP)
+        return flows(
+            evenly(800, 600, start), poller, ("10.1.0.1", np.arange(800) % 100), 161, proto
+        )
 
     assert not hunted(learn(polls(0, "10.0.0.4")), polls(NOON, "10.0.0.44")).alerts
 

@@ -13,6 +13,7 @@ from tests.behaviour.site import (
     FILES,
     NOON,
     OUTSIDE,
+    RESOLVER,
     WS,
     baseline,
     known,
@@ -72,16 +73,19 @@ def test_an_incident_that_becomes_severe_is_sent_as_severe():
 def test_noise_never_silences_a_stronger_incident_and_the_rest_is_one_digest():
     noise = [scan(f"10.0.2.{n}", range(1, 70), NOON + 10 * n) for n in range(40)]
     later = work(WS[0], NOON + HOUR, 600)
-    found = hunted(known(), *noise, upload(HOST, NOON + 600), later, alerts_a_day=5)
-    assert [each.detectors[0] for each in sent(found)] == ["fan_out"] * 5 + ["upload"]
+    found = hunted(
+        known(), *noise, upload(HOST, NOON + 600), tunnel(WS[1], NOON + 700), later, alerts_a_day=5
+    )
+    assert [each.detectors[0] for each in sent(found)] == ["fan_out"] * 5 + ["upload", "dns_tunnel"]
     [digest] = [each for each in found.alerts if isinstance(each, Digest)]
     held = [each for each in found.incidents if each.id in digest.summaries]
     assert len(held) == 35 and all("digest" in each.not_alerted for each in held)
 
 
 def test_an_attack_a_day_for_a_month_alerts_every_day():
-    attacks = [scan(HOST, range(1, 200), NOON + day * DAY) for day in range(30)]
-    assert len(sent(hunted(known(), *attacks, alerts_a_day=10))) == 30
+    times = NOON + np.arange(30) * DAY + np.random.default_rng(0).uniform(-4, 4, 30) * HOUR
+    for attack in (lambda time: scan(HOST, range(1, 200), time), lambda time: upload(HOST, time)):
+        assert len(sent(hunted(known(), *map(attack, times), alerts_a_day=10))) == 30
 
 
 def test_the_alert_names_all_six_hosts_that_open_the_same_shell():
@@ -97,6 +101,19 @@ def test_the_alert_names_all_six_hosts_that_open_the_same_shell():
 def test_a_tunnel_is_sent_though_its_host_has_just_alerted():
     alerts = sent(hunted(known(), flows([NOON], HOST, BACKUP, 22), tunnel(HOST, NOON + 600)))
     assert alerts[0].detectors == ["relationship"] and "DNS tunnel" in alerts[-1].summary
+
+
+def test_each_alert_of_a_story_is_about_what_is_new():
+    steps = scan(HOST, range(1, 3000)), tunnel(HOST, NOON + 300), upload(HOST, NOON + 600)
+    alerts = sent(hunted(known(), *steps))
+    ends = [(each.detectors[0], each.examples[0]["dest_ip"]) for each in alerts]
+    assert ends == [("fan_out", FILES), ("dns_tunnel", RESOLVER), ("upload", OUTSIDE)]
+
+
+def test_a_second_target_of_a_scan_is_among_the_examples():
+    scans = scan(HOST, range(1, 1000)), scan(HOST, range(1, 500), NOON + 1200, dest=BACKUP)
+    [incident] = hunted(known(), *scans).incidents
+    assert {each["dest_ip"] for each in incident.examples} == {FILES, BACKUP}
 
 
 def test_a_common_change_on_a_server_does_not_excuse_another_use_of_it():

@@ -54,15 +54,11 @@ def _describer(timing: Timing, where: str) -> Callable[[Row], tuple[str, str | N
         period = wording.duration(timing.period_of(row))
         text = (
             f"{'was called' if row['direction'] == 'inbound' else 'beaconed'}{where} "
-            f"about every {period} over {wording.service(row)} {_with(row)}"
+            f"about every {period} over {wording.service(row)} {wording.to_peer(row)}"
         )
         return text, f"{timing.beats_of(row):,} regular intervals in {wording.span(row)}"
 
     return describe
-
-
-def _with(row: Row) -> str:
-    return f"{'from' if row['direction'] == 'inbound' else 'to'} {wording.peer(row)}"
 
 
 FLOW_BEACON = _by_timer("beacon", FLOWS, 5)
@@ -79,8 +75,8 @@ _EXCHANGES = Measure(c("exchanges"), floor=10, scopes=_ALIKE, fallbacks=[["host"
 def _describe_calls(row: Row) -> tuple[str, str | None]:
     failed = f", {row['failed'] / row['flows']:.0%} unanswered," if row["failed"] else ""
     text = (
-        f"had {row['flows']:,} connections in {wording.span(row)}{failed} "
-        f"over {wording.service(row)} {_with(row)}"
+        f"had {wording.counted(row['flows'], wording.flow(row))} in {wording.span(row)}{failed} "
+        f"over {wording.service(row)} {wording.to_peer(row)}"
     )
     return text, wording.usually(row, f"{row['usual']:,.0f} with one peer")
 
@@ -101,7 +97,7 @@ PERSISTENT = Detector(
 def _describe_exchanges(row: Row) -> tuple[str, str | None]:
     text = (
         f"kept chatting: it spoke {row['exchanges']:,} times in {wording.span(row)} on an open "
-        f"connection over {wording.service(row)} {_with(row)}"
+        f"connection over {wording.service(row)} {wording.to_peer(row)}"
     )
     return text, wording.usually(row, f"{row['usual']:,.0f} times with one peer")
 

@@ -37,9 +37,15 @@ _SESSIONS = Measure(
 
 
 def _describe(row: Row) -> tuple[str, str | None]:
+    is_target = row["direction"] == "inbound"
+    verb = (
+        "is a target of password guessing: it got"
+        if is_target
+        else "is guessing passwords: it opened"
+    )
     text = (
-        f"is guessing passwords: it opened {row['flows']:,} short {wording.service(row)} sessions "
-        f"in {wording.span(row)} to {row['dest_ip']}"
+        f"{verb} {row['flows']:,} short {wording.service(row)} sessions in {wording.span(row)} "
+        f"{wording.to_peer(row)}"
     )
     return text, wording.usually(row, f"{row['usual']:,.0f} in 10 min")
 
@@ -54,6 +60,4 @@ GUESSING = Detector(
     describe=_describe,
     next_step="Look for failed logins in the server's log, and for a success after them.",
     technique=("T1110", "Brute Force"),
-    subject="client",
-    peer="target",
 )

@@ -18,8 +18,10 @@ c = pl.col
 _CONVERSED = c("conversations") > 0
 _TRIED = _CONVERSED | (c("flows") >= 3)
 
-# A stranger has taken over a service from its only user, who has been silent since.
-_IS_RENUMBERED = (c("owner_heard_ns") <= c("first_ns")).fill_null(False)
+
+def _is_renumbered(profiles: Profiles) -> pl.Expr:
+    """A stranger has taken over from a service's only poller, which has been silent since."""
+    return (c("owner_heard_ns") <= c("first_ns")).fill_null(False) & profiles.is_polled()
 
 
 def _of_the_server(profiles: Profiles) -> Columns:
@@ -48,7 +50,7 @@ def _first_use(profiles: Profiles) -> pl.Expr:
     # A session says most. A datagram or a refusal says less, and an unanswered datagram nothing.
     is_tcp = c("proto") == TCP
     weight = pl.when(is_tcp & _CONVERSED).then(1).when(is_tcp | _CONVERSED).then(0.4)
-    is_new = ~profiles.knows("client", "server", "service") & ~_IS_RENUMBERED
+    is_new = ~profiles.knows("client", "server", "service") & ~_is_renumbered(profiles)
     return pl.when(INTERNAL & is_new & _is_oriented(profiles)).then(strength * weight)
 
 
@@ -104,6 +106,11 @@ def _new_peer(profiles: Profiles) -> pl.Expr:
     )
 
 
+def _talked(row: Row) -> str:
+    verb = "was reached from outside by" if row["direction"] == "inbound" else "talked to"
+    return f"{verb} {wording.peer(row)} over {wording.service(row)}"
+
+
 NEW_PEER = Detector(
     kind="new_peer",
     name="new_destination",
@@ -111,7 +118,7 @@ NEW_PEER = Detector(
     window=PAIRS,
     score=_new_peer,
     describe=lambda row: (
-        f"talked over {wording.service(row)} with {wording.peer(row)}",
+        _talked(row),
         f"{wording.nobody(row)} used that "
         + ("domain" if row["peer"] == row["domain"] else "address"),
     ),
@@ -134,7 +141,7 @@ NEW_SERVICE = Detector(
     window=PAIRS,
     score=_new_service,
     describe=lambda row: (
-        f"talked over {wording.service(row)} with {wording.peer(row)}",
+        _talked(row),
         f"{wording.nobody(row)} {row['direction']} traffic on {wording.port(row)}",
     ),
     next_step="Find out which program uses that port.",
@@ -148,7 +155,10 @@ NEW_DEVICE = Detector(
     window=PAIRS,
     # IPv6 hosts take new addresses every day.
     score=lambda profiles: pl.when(
-        INTERNAL & profiles.is_stranger() & ~_IS_RENUMBERED & ~c("src_ip").str.contains(":")
+        INTERNAL
+        & profiles.is_stranger()
+        & ~_is_renumbered(profiles)
+        & ~c("src_ip").str.contains(":")
     ).then(2.0),
     describe=lambda row: ("is a new device", "the baseline never saw it"),
     next_step="Check that the device belongs on this network.",

@@ -7,10 +7,12 @@ from oddflow.behaviour.detector import Detector, Measure, Role, Row, excess
 from oddflow.behaviour.pairs import PAIRS
 
 c = pl.col
+FLOOD_BYTES_A_SECOND = 1e6  # with no answer
 _SCOPES = [["peer", "service"], ["host", "direction", "service"], ["direction", "service"]]
 
 # What comes back counts against what is sent, so that a call or a download's ACKs are no upload.
 _SURPLUS = Measure(c("sent") - c("received"), floor=1e6, scopes=_SCOPES)
+_IS_FLOOD = (c("received") == 0) & (c("sent") / (c("longest") + 1) > FLOOD_BYTES_A_SECOND)
 
 
 def _describe_upload(row: Row) -> tuple[str, str | None]:
@@ -24,7 +26,7 @@ UPLOAD = Detector(
     role=Role.ATTACK,
     window=PAIRS,
     measure=_SURPLUS,
-    score=lambda profiles: pl.when(c("received") > 0).then(excess(_SURPLUS, 100)(profiles)),
+    score=lambda profiles: pl.when(~_IS_FLOOD).then(excess(_SURPLUS, 100)(profiles)),
     describe=_describe_upload,
     next_step="Ask the host's user what was sent, and check who owns the other end.",
     technique=("T1048", "Exfiltration Over Alternative Protocol"),
@@ -38,7 +40,7 @@ _LONGEST = Measure(
 def _describe_long(row: Row) -> tuple[str, str | None]:
     text = (
         f"kept a long connection open for {wording.duration(row['longest'])} "
-        f"over {wording.service(row)} with {wording.peer(row)}"
+        f"over {wording.service(row)} {wording.to_peer(row)}"
     )
     return text, wording.usually(row, wording.duration(row["usual"]))
 
