@@ -229,8 +229,11 @@ class Monitor:
         if (key := (type(batch), batch.batch_id)) not in self._seen:
             is_new = self._hand_on(batch)
             self._seen[key] = None
-        unlearned = batch if is_new else None
-        self._unacked[delivery.entry] = _Unacked(delivery, time.monotonic(), unlearned)
+        if isinstance(batch, RecordBatch) and batch.records.is_empty():
+            self._bus.ack(delivery)  # it only told the time, and a quiet tap's queue stays empty
+        else:
+            unlearned = batch if is_new else None
+            self._unacked[delivery.entry] = _Unacked(delivery, time.monotonic(), unlearned)
 
     def _hand_on(self, batch: ScoredBatch | RecordBatch) -> bool:
         """False if an earlier monitor had stored it, though perhaps not in the flow log."""

@@ -19,7 +19,7 @@ from oddflow.traffic.heads import HEAD_PACKETS
 from tests.conftest import ROOT
 from tests.service import processes
 from tests.service.doubles import capture_from
-from tests.service.processes import START_SECONDS, Role, free_port, own_token, run_oddflow
+from tests.service.processes import HTTP, START_SECONDS, Role, free_port, own_token, run_oddflow
 
 SUSPECT = ROOT / "samples" / "suspect.pcap.gz"
 LEASE = 2.0
@@ -36,7 +36,7 @@ def score_suspect(*args):
 
 
 def post(url, capture):
-    reply = httpx.post(f"{url}/score", content=capture, timeout=START_SECONDS)
+    reply = HTTP.post(f"{url}/score", content=capture, timeout=START_SECONDS)
     return reply.raise_for_status().json()["flows"]
 
 
@@ -64,7 +64,7 @@ def odd_packets(ports, pair=1, packets=HEAD_PACKETS, size=64):
 
 
 def metric(url, name, **labels):
-    lines = httpx.get(f"{url}/metrics", timeout=60).text.splitlines()
+    lines = HTTP.get(f"{url}/metrics").text.splitlines()
     ours = "\n".join(line for line in lines if line.startswith(f"oddflow_{name}"))
     return sum(
         sample.value
@@ -122,7 +122,7 @@ class Deployment(ExitStack):
             self.capture = self.start("capture", *options, stdin=subprocess.PIPE, **LIST_IMPORTS)
             self.capture.process.stdin.write(PCAP_HEADER)
         for url in [role.url for role in (self.gateway, self.worker, self.capture)]:
-            eventually(lambda url=url: httpx.get(f"{url}/readyz", timeout=60).is_success)
+            eventually(lambda url=url: HTTP.get(f"{url}/readyz").is_success)
         eventually(lambda: metric(self.gateway.url, "monitor") and self.idle())
 
     def ports(self, flows):
@@ -146,12 +146,13 @@ class Deployment(ExitStack):
         return sum(self.get("/recent")["series"]["flows"])
 
     def get(self, route, **query):
-        reply = httpx.get(f"{self.gateway.url}{route}", params=query, auth=own_token, timeout=60)
+        reply = HTTP.get(f"{self.gateway.url}{route}", params=query, auth=own_token)
         return reply.raise_for_status().json()
 
     def idle(self):
         url = self.gateway.url
-        waiting = (metric(url, "queue_batches", queue=queue) for queue in ("tap", "findings"))
+        queues = "tap", "upload", "findings"
+        waiting = (metric(url, "queue_batches", queue=queue) for queue in queues)
         return not self.tap("flows_waiting") and metric(url, "bus_up") and not any(waiting)
 
 

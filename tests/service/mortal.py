@@ -60,7 +60,9 @@ if __name__ == "__main__":
         guard(Model, "judge", lambda heads: heads.flows)
         restart_when_killed()
     elif ROLE == "gateway":
+        from oddflow.service.monitor.flow_log import log
         from oddflow.service.monitor.incidents import IncidentManager
 
+        log.FLUSH_SECONDS = 0.3  # acks wait for it
         guard(IncidentManager, "add_scores", lambda batch: batch.results.flows)
     main()

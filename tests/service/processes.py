@@ -16,6 +16,8 @@ from oddflow.tokens import find_token
 ODDFLOW = [sys.executable, "-m", "oddflow"]
 # Long enough to compile every kernel on a slow machine.
 START_SECONDS = 240
+# Making a client takes longer than most requests. Roles come and go, so it keeps no connection.
+HTTP = httpx.Client(timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 def free_port():

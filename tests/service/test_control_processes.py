@@ -7,7 +7,6 @@ import sys
 import time
 from contextlib import ExitStack
 
-import httpx
 import pytest
 
 from oddflow.service.bus.redis import RedisBus
@@ -16,7 +15,7 @@ from tests.packets import connection, pcap
 from tests.service import processes
 from tests.service.deployment import SUSPECT, eventually, metric, odd_packets
 from tests.service.doubles import worker_on
-from tests.service.processes import Role, own_token
+from tests.service.processes import HTTP, Role, own_token
 
 LEASE = 1.0
 BURST = 30_000  # flows
@@ -42,7 +41,7 @@ def start(monkeypatch):
 
 
 def get(role, route):
-    return httpx.get(f"{role.url}{route}", auth=own_token, timeout=60)
+    return HTTP.get(f"{role.url}{route}", auth=own_token)
 
 
 def test_only_the_gateway_on_the_deployments_folder_is_the_monitor(
@@ -54,17 +53,17 @@ def test_only_the_gateway_on_the_deployments_folder_is_the_monitor(
     def serves(role):
         """The thresholds that it reports, once it scores with the trained model."""
         eventually(lambda: get(role, "/model").json().get("calibrated"))
-        reply = httpx.post(f"{role.url}/score", content=SUSPECT.read_bytes(), timeout=120)
+        reply = HTTP.post(f"{role.url}/score", content=SUSPECT.read_bytes(), timeout=120)
         assert reply.json()["summary"]["anomalous"] is not None
         return get(role, "/thresholds").json()
 
     redis = "--redis", own_redis.url
     worker = start("worker", *redis, "--model", trained_model, "--device", "cpu")
     first = gateway("first")
-    httpx.post(f"{first.url}/suppressions", json={"dest_port": 873}).raise_for_status()
+    HTTP.post(f"{first.url}/suppressions", json={"dest_port": 873}).raise_for_status()
     second = gateway("second")
     serves(second)
-    assert httpx.put(f"{second.url}/thresholds", json=RAW, timeout=60).json() == RAW
+    assert HTTP.put(f"{second.url}/thresholds", json=RAW).json() == RAW
 
     first.process.send_signal(signal.SIGSTOP)
     own_redis.client().flushall()
@@ -127,7 +126,7 @@ def test_a_log_shipper_can_read_the_alerts_and_nothing_else(start, trained_model
     (state / "thresholds.json").chmod(0o644)  # as version 1 left it
     options = "--model", trained_model, "--port", 0, "--state", state
     serve = start("serve", *options, "-", stdin=subprocess.PIPE)
-    httpx.post(
+    HTTP.post(
         f"{serve.url}/suppressions", json={"dest_port": 873}, auth=own_token
     ).raise_for_status()
     serve.process.stdin.write(SUSPECT.read_bytes())

@@ -26,7 +26,7 @@ from tests.service.deployment import (
     score_suspect,
 )
 from tests.service.doubles import capture_from
-from tests.service.processes import own_token, peak_mib
+from tests.service.processes import HTTP, own_token, peak_mib
 from tests.service.redis_server import RedisServer
 from tests.tap.rig import assert_balanced
 from tests.tap.wire import Samples
@@ -141,8 +141,8 @@ def test_every_role_outlasts_an_outage_of_redis(site, outage, seconds):
         for ports in rounds:
             site.feed(ports)
             time.sleep(seconds / len(rounds))
-        eventually(lambda: httpx.get(f"{site.worker.url}/readyz").status_code == 503)
-        assert httpx.get(f"{site.gateway.url}/healthz", timeout=60).is_success
+        eventually(lambda: HTTP.get(f"{site.worker.url}/readyz").status_code == 503)
+        assert HTTP.get(f"{site.gateway.url}/healthz").is_success
     assert scored_ports(site.gateway.url, rounds[0]) == rounds[0]
     assert site.tap("flows_dropped_total", reason="shed") == 0
 
@@ -150,9 +150,7 @@ def test_every_role_outlasts_an_outage_of_redis(site, outage, seconds):
 @pytest.fixture
 def every_flow_is_odd(site):
     def put(**body):
-        httpx.put(
-            f"{site.gateway.url}/thresholds", json=body, auth=own_token, timeout=60
-        ).raise_for_status()
+        HTTP.put(f"{site.gateway.url}/thresholds", json=body, auth=own_token).raise_for_status()
 
     put(thresholds={"score": -1})
     yield
@@ -221,12 +219,12 @@ def test_many_large_streams_share_one_cap(site):
 
 def test_the_counters_add_up_after_a_client_has_left(site):
     def value():
-        return Samples(httpx.get(f"{site.gateway.url}/metrics", timeout=60).text)
+        return Samples(HTTP.get(f"{site.gateway.url}/metrics").text)
 
     ports, before = site.ports(300), value()
     hold = site.mark("worker", "hold", ports[0])
     with pytest.raises(httpx.ReadTimeout):
-        httpx.post(f"{site.gateway.url}/score", content=PCAP_HEADER + odd_packets(ports), timeout=1)
+        HTTP.post(f"{site.gateway.url}/score", content=PCAP_HEADER + odd_packets(ports), timeout=1)
     eventually(lambda: value()("flows_dropped_total") == before("flows_dropped_total") + 300)
     hold.unlink()
     assert_balanced(after := value(), tap=False)
