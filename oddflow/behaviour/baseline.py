@@ -60,7 +60,7 @@ class Baseline:
     def add(self, records: pl.DataFrame) -> None:
         if len(records):
             self._waiting.append(records)
-        if sum(map(len, self._waiting)) >= BATCH_RECORDS:
+        if sum(map(len, self._waiting)) >= max(BATCH_RECORDS, len(self._contacts) // 2):
             self._merge()
 
     def forget_before(self, time_ns: int) -> None:

@@ -13,12 +13,14 @@ from oddflow.behaviour.detector import MAX_SCORE, Detector, Role, Row
 from oddflow.behaviour.detectors import DETECTORS, WINDOWS
 from oddflow.behaviour.examples import MAX_EXAMPLES, examples
 from oddflow.behaviour.profiles import Observed, Profiles
+from oddflow.behaviour.tables import MINUTE
 from oddflow.behaviour.windows import Totals, Window
 
 MIN_SCORE = 0.5  # of one detection
 MIN_TOTAL = 2.0  # of the detections on one window; less is not worth an incident
-# Below this total, a window with many flows is reported again only when they have grown by a tenth.
-STRONG_TOTAL, MANY_FLOWS = 5.0, 32
+# A window with many flows is reported again only when they have grown by a tenth. A strong one is
+# also reported while they come fast, and now and then.
+STRONG_TOTAL, MANY_FLOWS, REPORT_NS = 5.0, 32, 15 * MINUTE
 MAX_WINDOWS_A_TICK = 200  # of each kind. The strongest are reported.
 
 c = pl.col
@@ -96,7 +98,11 @@ def detect_stored(observed: Observed, profiles: Profiles) -> list[Detection]:
     for window in WINDOWS:
         if (stored := observed.totals.get(window.name)) is not None and "flow_id" in stored:
             rows = locate(stored.drop_nulls("flow_id"), profiles.home).with_columns(
-                time_ns="last_ns", window_ns="first_ns", flows_before=0, owner=profiles.owner()
+                time_ns="last_ns",
+                window_ns="first_ns",
+                flows_before=0,
+                time_before_ns=0,
+                owner=profiles.owner(),
             )
             # Who spoke when is not kept, so any stranger may be a host with a new address.
             stranger = c("owner").is_not_null() & profiles.is_stranger()
@@ -123,7 +129,10 @@ def _scored(detectors: list[Detector], totals: pl.DataFrame, profiles: Profiles)
         pl.max_horizontal(d.kind for d in detectors if d.name == name) for name in names
     )
     step = [flows.log(1.1).floor() for flows in (c("flows"), c("flows_before"))]
-    is_news = (c("total") >= STRONG_TOTAL) | (c("flows") <= MANY_FLOWS) | (step[0] != step[1])
+    is_due = c("time_ns") // REPORT_NS != c("time_before_ns") // REPORT_NS
+    is_trickle = (c("flows") > 4 * MANY_FLOWS) & (c("flows") == c("flows_before") + 1) & ~is_due
+    is_news = (c("total") >= STRONG_TOTAL) & ~is_trickle
+    is_news |= (c("flows") <= MANY_FLOWS) | (step[0] != step[1])
     found = rows.with_columns(total=total).filter(c("total") >= MIN_TOTAL, is_news).collect()
     place = c("total").rank("ordinal", descending=True).over("time_ns")
     return found.filter(place <= MAX_WINDOWS_A_TICK).with_columns(
@@ -143,7 +152,10 @@ def _detections(
     shown = iter(examples(flows))
     for row, count in zip(found.iter_rows(named=True), counts, strict=True):
         row["examples"] = list(islice(shown, count))
-        for detector in detectors:
+        best: dict[str, Detector] = {}  # of the kinds that share a name
+        for detector in sorted(detectors, key=lambda each: -(row[each.kind] or 0)):
+            best.setdefault(detector.name, detector)
+        for detector in best.values():
             if score := row[detector.kind]:
                 usual, compared = row[f"usual_{detector.kind}"], profiles.has_fed(detector)
                 own = row | {"usual": usual, "compared": compared}

@@ -57,6 +57,7 @@ class Detector:
     measure: Measure | None = None
     technique: tuple[str, str] | None = None  # of MITRE ATT&CK
     facts: Callable[[Profiles], Columns] = lambda _: {}  # from the baseline, for `describe`
+    sign: str | None = None  # detectors that read the same sign do not add up; by default, its name
     subject: str | None = "host"  # the column of the device that the story is about
     peer: str | None = "peer"  # a subject's evidence about one peer adds up
     fields: Sequence[str] = PAIR_FIELDS  # those that all its flows share

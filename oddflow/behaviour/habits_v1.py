@@ -99,10 +99,11 @@ def _frame(notes: Any) -> pl.DataFrame:
     # is taken to be at home, and once more to be outside.
     is_shared = ~is_peak & c("source").is_in(["0.0.0.0", "::"])
     elsewhere = rows.filter(is_peak | is_shared).with_columns(outside=True)
+    client = pl.when(c("outside") & is_shared).then(pl.lit(_OUTSIDE)).otherwise(client)
     server = pl.when(c("outside") & is_peak).then(pl.lit(_OUTSIDE)).otherwise("address")
     return pl.concat([rows.with_columns(outside=False), elsewhere]).with_columns(
         client=client,
-        src_ip=pl.when(c("outside") & is_shared).then(pl.lit(_OUTSIDE)).otherwise(client),
+        src_ip=client,
         server=server,
         dest_ip=server,
         domain=pl.lit(None, pl.String),

@@ -34,6 +34,7 @@ CONTACTS = pl.Schema(
 )
 CONTACT_KEY = "client", "dest_ip", "domain", "service"
 PEER_SHARE = 0.1  # of the hosts, and two at least, must reach a peak for it to be usual for all
+MAX_HASHED_ROWS = 10_000  # Polars hashes a table anew for each batch, so a larger one is bisected
 _IDENTITIES = {"host", "client", "server", "peer", "network", "domain"}
 
 
@@ -97,8 +98,8 @@ class Profiles:
             contacts = self.contacts.filter(c("host").n_unique().over(theirs) > 1)
 
         def make() -> pl.Expr:
-            keys = contacts.filter(where or True).select(hashed(theirs).unique()).to_series()
-            return hashed(ours).is_in(keys.implode())
+            keys = contacts.filter(where or True).select(key=hashed(theirs).unique())
+            return _replaced(hashed(ours), keys.with_columns(known=True)).is_not_null()
 
         return self._cached((theirs, ours, where), make)
 
@@ -208,5 +209,13 @@ def _lookup(rows: pl.DataFrame, by: Key, value: pl.Expr) -> pl.Expr:
 
 
 def _replaced(key: pl.Expr, table: pl.DataFrame) -> pl.Expr:
-    keys, values = table.get_columns()
-    return key.replace_strict(keys, values, default=None, return_dtype=values.dtype)
+    if len(table) <= MAX_HASHED_ROWS:
+        keys, values = table.get_columns()
+        return key.replace_strict(keys, values, default=None, return_dtype=values.dtype)
+    keys, values = table.sort(table.columns[0]).get_columns()
+
+    def search(wanted: pl.Series) -> pl.Series:
+        places = keys.search_sorted(wanted).clip(0, len(keys) - 1)
+        return pl.select(pl.when(keys[places] == wanted).then(values[places])).to_series()
+
+    return key.map_batches(search, values.dtype, is_elementwise=True)

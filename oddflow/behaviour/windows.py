@@ -78,7 +78,9 @@ class Totals:
         self._table.put(last.drop("row"))
         ends_tick = changes | (c("time_ns") != c("time_ns").shift(-1)) | c("row").is_null()
         before = pl.when(c("key") == c("key").shift()).then(c("flows").shift()).otherwise(0)
-        totals = totals.filter(ends_tick).with_columns(-c("first_ns"), flows_before=before)
+        totals = totals.filter(ends_tick).with_columns(
+            -c("first_ns"), flows_before=before, time_before_ns=c("time_ns").shift()
+        )
         totals = totals.filter(c("row").is_not_null(), wanted).sort("row")
         return activity[totals["row"]].with_columns(totals.select(pl.exclude("row", "repeated")))
 

@@ -19,6 +19,7 @@ from oddflow.cli.options import (
 from oddflow.cli.tables import show_summary
 from oddflow.cli.terminal import Counter, note, printable, write
 from oddflow.service.monitor.options import AlertOptions
+from oddflow.settings import SettingsError
 
 if TYPE_CHECKING:
     from oddflow.incidents.incident import Incident
@@ -56,6 +57,8 @@ def hunt(
     from oddflow.incidents.rules import read_rules
     from oddflow.models.results import Thresholds
 
+    if html and not html.parent.is_dir():
+        raise SettingsError(f"--html: there is no folder {html.parent}")
     options = HuntOptions(
         alerting.home_net,
         alerting.alerts_a_day,

@@ -141,6 +141,7 @@ def _read(
 ) -> tuple["Sample", "Review"]:
     from oddflow.addresses import HomeNet
     from oddflow.inputs import InputReader
+    from oddflow.training.holdout import MIN_FLOWS
     from oddflow.training.normal import read_normal
 
     home = HomeNet(home_net)
@@ -149,6 +150,8 @@ def _read(
         batches = reader.read(on_progress=lambda summary: counter.set(summary.flows))
         sample, review = read_normal(batches, home, limit, seed)
     show_summary(asdict(reader.summary()))
+    if len(sample.flows) < MIN_FLOWS and reader.summary().flows > sample.flows_seen:
+        sample = replace(sample, flows_seen=0)  # logs, with too few packets beside them
     if sample.flows_seen > limit:
         note(f"Using an even sample of {limit:,} flows.")
     return sample, review

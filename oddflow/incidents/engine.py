@@ -143,7 +143,7 @@ class Engine:
             self._scores.append(rows)
 
     def advance(self) -> Update:
-        """Judges the ticks that are over. A call costs some 50 ms however little has come."""
+        """Judges the ticks that are over. A call costs 50 ms or more, however little has come."""
         tick = self.now // TICK_NS * TICK_NS
         records = _take(self._records, c("time_ns") != tick)
         is_crowded = sum(map(len, self._scores)) > MAX_WAITING_SCORES

@@ -116,8 +116,8 @@ class Lead:
         """`noise` is how much too high each group's leads were in the baseline's replay."""
         best: dict[str, float] = {}
         for each in self.evidence.values():
-            name = detector_of(each).name
-            best[name] = max(each.score * self.share(each), best.get(name, 0))
+            sign = detector_of(each).sign or detector_of(each).name
+            best[sign] = max(each.score * self.share(each), best.get(sign, 0))
         first = detector_of(self.first)
         total = max(sum(best.values()) - noise.get(self.group, 0), HARMLESS_SCORE)
         self.score = HARMLESS_SCORE if first.role is Role.HARMLESS else total

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from oddflow.addresses import HomeNet
 from oddflow.behaviour.activity import DYNAMIC_PORTS
-from oddflow.behaviour.baseline import Arrays, to_arrays
+from oddflow.behaviour.baseline import SLOT_NS, Arrays, to_arrays
 from oddflow.behaviour.detection import detect_stored
 from oddflow.behaviour.detector import ALERTING_SCORE, Role
 from oddflow.behaviour.devices import Devices
@@ -25,7 +25,8 @@ from oddflow.incidents.replay import stories
 from oddflow.incidents.story import address_of
 from oddflow.traffic.records import PROTOCOL_NAMES
 
-BLATANT_SCORE = 9.0
+BLATANT_SCORE = 7.5
+_ALSO_BLATANT = ("dns_tunnel", "dga")  # once a whole baseline shows that only one host does it
 HABITUAL_SLOTS = 3  # what comes in this many parts of the day is a job, such as a monitor's
 MAX_SUSPECTS, MAX_LEFT_OUT = 10, 200
 MARGIN_NS = 5 * MINUTE  # a confirmed attack's first and last flows need not have looked odd
@@ -36,7 +37,7 @@ c = pl.col
 @dataclass(frozen=True)
 class Review:
     observed: Observed  # without what is left out
-    left_out: list[Evidence]  # blatant scans, floods and guessing
+    left_out: list[Evidence]  # what is blatant
     suspects: list[Incident]  # the rest, which now count as normal; the highest first
     excludes: Callable[[NDArray[np.void]], NDArray[np.bool_]]  # which FLOWs not to learn from
 
@@ -60,14 +61,16 @@ def review(observed: Observed, confirmed: Sequence[Incident] = ()) -> Review:
     blatant = [
         evidence_of(each)
         for each in found
-        if each.detector.role is Role.BLATANT and each.score >= BLATANT_SCORE
+        if each.score >= BLATANT_SCORE
+        and (each.detector.role is Role.BLATANT or each.detector.name in _ALSO_BLATANT)
     ]
     slots = Counter((each.subject, each.peer, each.key) for each in blatant)
     blatant = [
         each for each in blatant if slots[each.subject, each.peer, each.key] < HABITUAL_SLOTS
     ]
     blatant = sorted(blatant, key=lambda each: -each.score)[:MAX_LEFT_OUT]
-    attacks = [_flows_of(each, 0) for each in blatant]
+    # The baseline keeps only the highest window of a slot, so a flood or guessing may outlast it.
+    attacks = [_flows_of(each, SLOT_NS * (each.kind in ("flood", "guessing"))) for each in blatant]
     attacks += [_flows_of(each, MARGIN_NS) for one in confirmed for each in one.parts]
     is_attack = pl.any_horizontal(c("src_ip").is_null(), *attacks)
     kept = observed.where(~is_attack)

@@ -4,15 +4,26 @@ import numpy as np
 import polars as pl
 import pytest
 
-from oddflow.behaviour import tables
+from oddflow.behaviour import profiles, tables
 from oddflow.behaviour.baseline import Baseline, from_arrays, to_arrays
 from oddflow.behaviour.detector import ALERTING_SCORE
 from oddflow.errors import ModelError
 from oddflow.incidents.engine import Knowledge
 from oddflow.incidents.review import review
 from oddflow.models import folder
-from tests.behaviour.flows import DAY, EPOCH, HOUR, beats, flows, hunted, learn, observe, together
-from tests.behaviour.site import NOON, WS, baseline, known, scan, tls, upload
+from tests.behaviour.flows import (
+    DAY,
+    EPOCH,
+    HOUR,
+    beats,
+    evenly,
+    flows,
+    hunted,
+    learn,
+    observe,
+    together,
+)
+from tests.behaviour.site import BACKUP, NOON, WS, baseline, known, scan, tls, tunnel, upload, work
 from tests.conftest import ROOT
 
 
@@ -53,6 +64,22 @@ def test_training_leaves_out_what_is_blatant_and_lists_the_rest():
     assert [(each.src_ip, each.kind) for each in reviewed.left_out] == [(WS[1], "port_scan")]
     assert reviewed.suspects[0].host == WS[2] and "sent 200 MB" in "".join(reviewed.lines())
     assert hunted(Knowledge.of(reviewed.observed, None), scan(WS[1], range(1, 300))).alerts
+
+
+def test_an_hour_of_guessing_and_a_tunnel_in_the_baseline_still_alert_the_next_day():
+    def attacks(start):
+        return flows(evenly(600, HOUR, start), WS[1], BACKUP, 22), tunnel(WS[2], start, 400)
+
+    reviewed = review(observe(together(baseline(), *attacks(9 * HOUR))))
+    found = hunted(Knowledge.of(reviewed.observed, None), *attacks(NOON)).incidents
+    assert {each.detectors[0] for each in found if each.alerted} == {"guessing", "dns_tunnel"}
+
+
+def test_a_large_baseline_is_searched_like_a_small_one(monkeypatch):
+    parts = work(WS[0], NOON), upload(WS[1]), flows([NOON], WS[2], BACKUP, 22)
+    hashed = summaries(known(), *parts)
+    monkeypatch.setattr(profiles, "MAX_HASHED_ROWS", 0)
+    assert summaries(learn(baseline()), *parts) == hashed and len(hashed) == 2
 
 
 def test_where_new_polls_are_common_a_new_poll_ranks_lower_and_other_evidence_does_not():

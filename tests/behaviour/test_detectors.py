@@ -170,6 +170,24 @@ HARMLESS = {
     "a download": lambda: [
         tls([NOON], HOST, OUTSIDE, "get.test", bytes_toserver=3e7, bytes_toclient=2e9)
     ],
+    "a video call": lambda: [
+        flows(
+            [NOON],
+            HOST,
+            OUTSIDE,
+            443,
+            UDP,
+            seconds=HOUR,
+            pkts_toserver=10**6,
+            bytes_toserver=3e8,
+            bytes_toclient=3e8,
+        )
+    ],
+    "a CDN's generated names": lambda: [
+        lookups(
+            NOON + RNG.uniform(0, 600, 60), HOST, [n[:12] + ".cloudfront.net" for n in GENERATED]
+        )
+    ],
     "a stream": lambda: [
         tls(
             [NOON], HOST, OUTSIDE, "tv.test", seconds=240, bursts=120, burst_jitter=0.01

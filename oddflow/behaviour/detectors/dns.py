@@ -49,7 +49,8 @@ TUNNEL = Detector(
 )
 
 # People's names can be pronounced. A generated one often has a run that cannot.
-_LOOKS_GENERATED = c("domain").str.contains(r"^[^.]*[^aeiouy.-]{6}")
+# Hosting companies generate names too, but below a suffix of their own.
+_LOOKS_GENERATED = c("domain").str.contains(r"^[^.]*[^aeiouy.-]{6}[^.]*\.[^.]+$")
 _IS_SUSPECT = c("dns_rcode").eq_missing(NXDOMAIN) | _LOOKS_GENERATED
 _DOMAINS = Measure(c("flows"), floor=3, scopes=[["client"], ["direction"]])
 

@@ -55,6 +55,7 @@ FLOOD = Detector(
     score=excess(_LOAD, factor=10),
     describe=_describe_flood,
     next_step="Check whether the target still answers, and which program sends this.",
+    sign="beacon",  # both count a pair's repeated calls
     technique=_DENIAL,
 )
 

@@ -59,5 +59,6 @@ GUESSING = Detector(
     score=excess(_SESSIONS, factor=6),
     describe=_describe,
     next_step="Look for failed logins in the server's log, and for a success after them.",
+    sign="beacon",  # both count a pair's repeated calls
     technique=("T1110", "Brute Force"),
 )

@@ -5,8 +5,10 @@ import polars as pl
 from oddflow.behaviour import wording
 from oddflow.behaviour.detector import Detector, Measure, Role, Row, excess
 from oddflow.behaviour.pairs import PAIRS
+from oddflow.traffic.protocols import ICMP, ICMPV6
 
 c = pl.col
+SESSION_BYTES_A_SECOND = 20_000
 FLOOD_BYTES_A_SECOND = 1e6  # with no answer
 _SCOPES = [["peer", "service"], ["host", "direction", "service"], ["direction", "service"]]
 
@@ -35,6 +37,10 @@ UPLOAD = Detector(
 _LONGEST = Measure(
     c("longest_in_use"), floor=60, scopes=_SCOPES, fallbacks=[["host", "direction"], ["direction"]]
 )
+# A call or a download lasts because it carries much, and ping lasts by design.
+_IS_SESSION = (SESSION_BYTES_A_SECOND * c("longest") / (c("sent") + c("received"))).clip(0, 1) * (
+    ~c("proto").is_in([ICMP, ICMPV6])
+)
 
 
 def _describe_long(row: Row) -> tuple[str, str | None]:
@@ -51,7 +57,7 @@ LONG_CONNECTION = Detector(
     role=Role.CHANGE,
     window=PAIRS,
     measure=_LONGEST,
-    score=excess(_LONGEST, factor=50),
+    score=lambda profiles: excess(_LONGEST, factor=50)(profiles) * _IS_SESSION,
     describe=_describe_long,
     next_step="Find the program that holds the connection: a remote shell or a tunnel does this.",
     technique=("T1071", "Application Layer Protocol"),
