@@ -18,7 +18,7 @@ Beside a record's own columns, a row has:
     new_client, new_contact, new_name, new_domain
                     the client was not seen in the last hour, or not with this address and port,
                     question or domain
-    stray           one more try of a dynamic port, which belongs to a scan and not to that service
+    stray           a first failed try of a port at home, or of a dynamic one: a scan's to count
     gap, last_gap   seconds since the pair's previous flow began, and the gap before that
     call_gap, last_call_gap
                     the same between calls: flows that come after a pause
@@ -133,8 +133,8 @@ class Activity:
             new_name=_is_new(self._names, rows, asks),
             new_domain=_is_new(self._domains, rows, asks),
         )
-        is_dynamic = c("dest_port") >= DYNAMIC_PORTS
-        rows = rows.with_columns(stray=c("new_contact") & is_dynamic & ~c("conversed"))
+        may_be_scanned = INTERNAL | (c("dest_port") >= DYNAMIC_PORTS)
+        rows = rows.with_columns(stray=c("new_contact") & may_be_scanned & ~c("conversed"))
         rows = _with_gaps(rows, self._flows, first, "gap")
         is_call = first & (c("gap") > CALL_PAUSE_SECONDS).fill_null(True)
         return _with_gaps(rows, self._calls, is_call, "call_gap")

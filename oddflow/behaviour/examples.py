@@ -85,8 +85,11 @@ def scored_flows(results: Results) -> pl.DataFrame:
 
 
 def _trait(reasons: list[Reason]) -> str:
-    """The oddest field beside the name, or "name" if nothing else is odd."""
-    return next((each["field"] for each in reasons if not each["field"].startswith("name")), "name")
+    """The oddest field beside the name and the port, or "destination" if nothing else is odd."""
+    fields = (each["field"] for each in reasons)
+    return next(
+        (each for each in fields if not each.startswith(("name", "dest_port"))), "destination"
+    )
 
 
 def examples(rows: pl.DataFrame) -> list[dict[str, Any]]:

@@ -17,9 +17,8 @@ _IS_PAIR = (
     & (~c("midstream") | (c("pkts_toserver") >= ONE_WAY_PACKETS))
 )
 
-SECONDS_A_PACKET = 60  # a connection with fewer packets than one a minute mostly lay idle
+SECONDS_A_PACKET = 30  # a connection whose client sent more seldom mostly lay idle
 _SECONDS = c("conversed") * (c("end_ns") - c("start_ns")) // SECOND
-_PACKETS = c("pkts_toserver") + c("pkts_toclient").fill_null(0)
 
 PAIRS = Window(
     "pairs",
@@ -34,5 +33,8 @@ PAIRS = Window(
         "exchanges": c("new_bursts"),
         **SUMS,
     },
-    {"longest": _SECONDS, "longest_in_use": _SECONDS.clip(0, _PACKETS * SECONDS_A_PACKET)},
+    {
+        "longest": _SECONDS,
+        "longest_in_use": _SECONDS.clip(0, c("pkts_toserver") * SECONDS_A_PACKET),
+    },
 )

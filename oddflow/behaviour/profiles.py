@@ -80,6 +80,7 @@ class Profiles:
         self.hosts = (
             self.contacts.filter(~c("background")).select(c("host").append(servers)).n_unique()
         )
+        self.services = self.contacts.filter("served")["service"].n_unique()
         self.usual_peers = peers["peer"].median() or 0
 
     def has_fed(self, detector: Detector) -> bool:

@@ -13,7 +13,7 @@ from oddflow.addresses import HomeNet
 from oddflow.behaviour.detection import Detection, detect_stored
 from oddflow.behaviour.detector import ALERTING_SCORE
 from oddflow.behaviour.profiles import CONTACT_KEY, Observed, Profiles
-from oddflow.behaviour.tables import HOUR, MINUTE, hashed
+from oddflow.behaviour.tables import DAY, HOUR, MINUTE, hashed
 from oddflow.incidents.aggregation import Aggregator
 from oddflow.incidents.story import SEVERE, Story
 
@@ -44,7 +44,7 @@ def calibrate(observed: Observed, home: HomeNet) -> Calibration:
         held_out, rest = _split(observed, c("first_ns").is_between(start, end, "left"))
         found += detect_stored(held_out, profiles := Profiles(rest, home))
     found.sort(key=lambda detection: detection.row["time_ns"])
-    allowed = ALLOWED + math.floor(ALLOWED_A_DAY * observed.seconds / 2 / 86_400)
+    allowed = ALLOWED + math.floor(ALLOWED_A_DAY * len(times) * MINUTE / 2 / DAY)
 
     # One host's burst of leads is one event.
     events: dict[str, dict[tuple[str, int], float]] = defaultdict(dict)

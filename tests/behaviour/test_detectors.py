@@ -176,7 +176,6 @@ HARMLESS = {
             HOST,
             OUTSIDE,
             443,
-            UDP,
             seconds=HOUR,
             pkts_toserver=10**6,
             bytes_toserver=3e8,
@@ -187,6 +186,9 @@ HARMLESS = {
         lookups(
             NOON + RNG.uniform(0, 600, 60), HOST, [n[:12] + ".cloudfront.net" for n in GENERATED]
         )
+    ],
+    "an idle connection with keep-alives": lambda: [
+        tls([NOON], HOST, "198.51.100.0", next(iter(SITES)), seconds=HOUR, pkts_toserver=26)
     ],
     "a stream": lambda: [
         tls(

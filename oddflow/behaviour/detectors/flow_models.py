@@ -18,12 +18,15 @@ c = pl.col
 NAME = "flow_models"  # an incident has the name of the model that scored highest
 MAX_FLOW_SCORE = 3.0  # so that a few very odd flows do not stand for many
 ORDINARY_SCORE = 1.0  # a host's flows are alike, so its mean strays far from 0.43 by itself
+CHANCE_SCORE = 5.0
 EXPLAINED_SCORE = 2.0
 _PARTS = 1000
 _ONE_FLOW = (1.5 + c("oddest") / _PARTS / 6).clip(2, 3.5)
-_STRENGTH = pl.when(c("unexplained") > 0).then(_ONE_FLOW + 2 * c("unexplained").log10())
-# By an updated client or server, or by a name that is merely new: other detectors judge names.
-_IS_EXPLAINED = c("known") | c("usual_trait") | c("trait").eq_missing("name")
+# Normal traffic has flagged flows too, but seldom two for one pair, or one far past the threshold.
+_IS_EVIDENCE = c("unexplained") + (c("oddest") > CHANCE_SCORE * _PARTS) > 1
+_STRENGTH = _ONE_FLOW + 2 * c("unexplained").clip(1).log10()
+# By an updated client or server, or by a new name or port, which other detectors judge.
+_IS_EXPLAINED = c("known") | c("usual_trait") | c("trait").eq_missing("destination")
 _ODDEST = {"oddest": c("flow_score") * _PARTS}
 
 
@@ -66,7 +69,7 @@ ODD_FLOWS = Detector(
     name=NAME,
     role=Role.CHANGE,
     window=_FLAGGED,
-    score=lambda _: _STRENGTH,
+    score=lambda _: pl.when(_IS_EVIDENCE).then(_STRENGTH),
     describe=_describe_odd_flows,
     next_step="Open an example's packets, and see which fields were odd.",
     peer="topic",
@@ -84,8 +87,9 @@ UPDATED_CLIENT = Detector(
     name=NAME,
     role=Role.CHANGE,
     window=_FLAGGED,
-    score=lambda _: pl.when(c("unexplained") == 0).then(EXPLAINED_SCORE),
+    score=lambda _: pl.when(~_IS_EVIDENCE).then(EXPLAINED_SCORE),
     describe=_describe_changed_flows,
+    sign="new_destination",
     next_step="Check whether the software at either end was updated.",
     peer="topic",
 )
@@ -110,7 +114,7 @@ ODD_PROBES = Detector(
         listed="dest_port",
         of_scores=True,
     ),
-    score=lambda _: _STRENGTH,
+    score=lambda _: pl.when(_IS_EVIDENCE).then(_STRENGTH).otherwise(EXPLAINED_SCORE),
     describe=_describe_odd_probes,
     next_step=ODD_FLOWS.next_step,
     peer="topic",

@@ -127,7 +127,7 @@ NEW_PEER = Detector(
 
 
 def _new_service(profiles: Profiles) -> pl.Expr:
-    services = profiles.count("service", by=("direction",))
+    services = profiles.count("service", by=("direction",)) + profiles.services / 10
     with_peer = profiles.count("service", by=("host", "peer"))  # some take a new port each time
     is_new = ~profiles.knows("direction", "service") & ~(INTERNAL & _knows_server(profiles))
     strength = (4.5 - 1.2 * (2 + services).log10()) / (1 + with_peer)
