@@ -97,9 +97,8 @@ def run_role(folder: Path, args: list[str]) -> None:
         real = getattr(IncidentManager, method)
 
         def add(manager, batch):
-            is_new = real(manager, batch)
+            real(manager, batch)
             os.write(seen, f"\n{json.dumps([method, batch.batch_id, ids_of(batch)])}".encode())
-            return is_new
 
         setattr(IncidentManager, method, add)
 

@@ -149,17 +149,15 @@ class IncidentManager:
             parts.enter_context(repeating("pruning the history", self.tidy, PRUNE_SECONDS))
             yield
 
-    def add_scores(self, batch: ScoredBatch) -> bool:
-        """False for a batch that has come before, even before a restart."""
+    def add_scores(self, batch: ScoredBatch) -> None:
         with self._adding(batch) as source:
             if source:
                 odd = batch.results.anomalous[batch.rows] == 1
                 self._odd_heads.add(batch.heads.where(odd))
                 self._other_heads.add(batch.heads)
                 source.engine.add_scores(batch.results)
-        return source is not None
 
-    def add_records(self, batch: RecordBatch) -> bool:
+    def add_records(self, batch: RecordBatch) -> None:
         with self._adding(batch) as source:
             if source:
                 source.engine.add_records(batch.records, batch.time_ns)
@@ -168,7 +166,6 @@ class IncidentManager:
                         source.sensors.clear()
                     source.sensors |= dict.fromkeys(batch.records["src_ip"].unique(), batch.sensor)
                 source.sensor = batch.sensor
-        return source is not None
 
     def commit(self, flush: bool = False) -> None:
         """When this returns, the batches so far may be acked. A full disk is no error here."""

@@ -51,14 +51,6 @@ class MonitorOptions:
     flow_log: FlowLogOptions = field(default_factory=FlowLogOptions)
 
 
-@dataclass
-class _Unacked:
-    delivery: Delivery
-    added_at: float
-    # The learner gets it only once the history knows its ID, so that it never learns one twice.
-    unlearned: ScoredBatch | RecordBatch | None
-
-
 class Monitor:
     def __init__(
         self, bus: Bus, redis: str | None, state: Path, metrics: Metrics, options: MonitorOptions
@@ -84,7 +76,7 @@ class Monitor:
         self._active = threading.Event()
         self._standing_by = ""  # why, as it was last logged
         self._errors = ErrorLog("the monitor")
-        self._unacked: dict[str, _Unacked] = {}  # by entry, oldest first
+        self._unacked: dict[str, tuple[Delivery, float]] = {}  # by entry, with when each was added
         self._take_at = self._renew_at = 0.0
         self._seen: FIFOCache[tuple[type, str], None] = FIFOCache(MAX_REMEMBERED_BATCHES)
         gauge = metrics.gauge("monitor", "1 in the gateway that keeps the alerts and learns.")
@@ -154,12 +146,11 @@ class Monitor:
 
     def _stop(self) -> None:
         self._active.clear()
-        added, self._unacked = list(self._unacked.values()), {}
-        with self._parts:  # each stores what it has
-            self._learn(added)
+        added, self._unacked = self._unacked, {}
+        self._parts.close()  # each stores what it has
         with suppress(UnavailableError):
-            for each in added:
-                self._bus.ack(each.delivery)
+            for delivery, _ in added.values():
+                self._bus.ack(delivery)
 
     def _step(self) -> None:
         self._follow_claim()
@@ -181,7 +172,7 @@ class Monitor:
 
     def _take(self) -> list[Delivery]:
         if self._unacked and time.monotonic() > self._renew_at:
-            self._bus.renew([each.delivery for each in self._unacked.values()])
+            self._bus.renew([delivery for delivery, _ in self._unacked.values()])
             self._renew_at = time.monotonic() + self._bus.lease / 6
         if lapsed := self._bus.reclaim([Queue.MONITOR]):
             return [lapsed]
@@ -195,21 +186,12 @@ class Monitor:
 
         Only on a full disk is a batch acked while its incidents wait in memory, so alerts go on.
         """
-        if due := [each for each in self._unacked.values() if each.added_at < added_before]:
+        if due := [delivery for delivery, at in self._unacked.values() if at < added_before]:
             self.incidents.commit()
-            self._learn(due)
             self.learner.publish_quota()
-        for each in due:
-            self._bus.ack(each.delivery)
-            del self._unacked[each.delivery.entry]
-
-    def _learn(self, added: list[_Unacked]) -> None:
-        for each in added:
-            batch, each.unlearned = each.unlearned, None
-            if isinstance(batch, ScoredBatch):
-                self.learner.add_scores(batch)
-            elif batch:
-                self.learner.add_records(batch)
+        for delivery in due:
+            self._bus.ack(delivery)
+            del self._unacked[delivery.entry]
 
     def _add(self, delivery: Delivery) -> None:
         if delivery.entry in self._unacked:  # its lease lapsed during an outage
@@ -225,26 +207,28 @@ class Monitor:
         assert isinstance(batch, ScoredBatch | RecordBatch)
         if batch.origin is Origin.TAP:
             self._on_tap()
-        is_new = False
         if (key := (type(batch), batch.batch_id)) not in self._seen:
-            is_new = self._hand_on(batch)
+            if isinstance(batch, ScoredBatch):
+                self._add_scores(batch)
+            else:
+                self._add_records(batch)
             self._seen[key] = None
         if isinstance(batch, RecordBatch) and batch.records.is_empty():
             self._bus.ack(delivery)  # it only told the time, and a quiet tap's queue stays empty
         else:
-            unlearned = batch if is_new else None
-            self._unacked[delivery.entry] = _Unacked(delivery, time.monotonic(), unlearned)
+            self._unacked[delivery.entry] = delivery, time.monotonic()
 
-    def _hand_on(self, batch: ScoredBatch | RecordBatch) -> bool:
-        """False if an earlier monitor had stored it, though perhaps not in the flow log."""
-        if isinstance(batch, RecordBatch):
-            self.flow_log.add_records(batch)
-            return self.incidents.add_records(batch)
+    def _add_scores(self, batch: ScoredBatch) -> None:
         self.flow_log.add_scores(batch)
-        is_new = self.incidents.add_scores(batch)
+        self.incidents.add_scores(batch)
+        self.learner.add_scores(batch)
         if batch.origin is not Origin.UPLOAD:
             self.recent.add(batch)
-        return is_new
+
+    def _add_records(self, batch: RecordBatch) -> None:
+        self.flow_log.add_records(batch)
+        self.incidents.add_records(batch)
+        self.learner.add_records(batch)
 
     def _give_up(self, delivery: Delivery, reason: str, why: str) -> None:
         if dead_letter(self._bus, delivery, why):
