@@ -113,8 +113,8 @@ def gpu_rows(preset: str, model: DisenMamba, weights: dict[str, Any]) -> Iterato
     yield "training", training(model.cuda(), train, "cuda"), best_peer(training, train)
 
 
-def rows(device: str) -> Iterator[Row]:
-    for preset in ("paper", "default"):
+def rows(device: str, presets: list[str]) -> Iterator[Row]:
+    for preset in presets:
         model = DisenMamba(PRESETS[preset].disenmamba)
         weights = {name: x.numpy().copy() for name, x in model.state_dict().items()}
         for work, *rates in (gpu_rows if device == "cuda" else cpu_rows)(preset, model, weights):
@@ -124,10 +124,11 @@ def rows(device: str) -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    device = parser.parse_args().device
+    parser.add_argument("--presets", nargs="+", choices=PRESETS, default=["paper", "default"])
+    args = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    print_table(rows(device), device)
+    print_table(rows(args.device, args.presets), args.device)
 
 
 if __name__ == "__main__":

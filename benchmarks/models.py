@@ -5,7 +5,6 @@ their payload sizes and first TTL are drawn afresh, so that the score cache neve
 """
 
 import argparse
-import copy
 import os
 from collections.abc import Iterator
 from functools import partial
@@ -21,6 +20,7 @@ from threadpoolctl import threadpool_limits
 from benchmarks.timing import Rate, Row, measure, print_table
 from oddflow.captures import CaptureReader
 from oddflow.models import engines
+from oddflow.models.cache import distinct_rows
 from oddflow.models.disenmamba.network import DisenMamba
 from oddflow.models.freeup.network import FreeUp
 from oddflow.models.freeup.runtime import OnnxFreeUp
@@ -58,7 +58,7 @@ def default_rows(model: Model, heads: Heads) -> Iterator[Row]:
         model.judge(flows, thresholds)
 
     distinct = drawn(heads, count, distinct=True)
-    share = len(np.unique(model.contents.networks.preset.encode(distinct), axis=0)) / count
+    share = len(distinct_rows(model.engines.encode(distinct))[0]) / count
     work = partial(judge, distinct, NO_ALERTS)
     yield (
         "`default`, all detectors, distinct flows",
@@ -115,10 +115,7 @@ def paper_rows(device: str) -> Iterator[Row]:
         return
     from oddflow.models.cuda import half_freeup
 
-    ours = best(half_freeup(networks, device))
-    yield "FreeUp, `paper`, beside eager", ours, eager
-    compiled = torch.compile(copy.deepcopy(freeup).half())
-    yield "FreeUp, `paper`, beside torch.compile in fp16", ours, best(compiled, (2048,))
+    yield "FreeUp, `paper`, beside eager", best(half_freeup(networks, device)), eager
 
 
 def main() -> None:
@@ -135,7 +132,8 @@ def main() -> None:
     model = load(args.model, args.device)
     reader = CaptureReader([args.capture], TrafficOptions(snap_bytes=model.card.snap_bytes))
     heads = Sample.draw(reader, 50_000).flows
-    rows = [default_rows(model, heads), neighbour_rows(heads), paper_rows(args.device)]
+    on_cpu = neighbour_rows(heads) if args.device == "cpu" else ()
+    rows = [default_rows(model, heads), on_cpu, paper_rows(args.device)]
     print_table(chain(*rows), args.device)
 
 

@@ -19,7 +19,7 @@ EARLY_WINDOWS = 8  # a later one has less chance to be drawn, by its number
 
 
 class _Reservoir:
-    """Keeps the heads with the lowest random keys. Memory holds little more than `limit` of them."""
+    """Keeps the heads with the lowest random keys. Memory holds little more than `limit`."""
 
     def __init__(self, limit: int, rng: np.random.Generator) -> None:
         self._limit, self._rng = limit, rng

@@ -1,6 +1,6 @@
-"""Compile every kernel of both presets with no GPU: the interpreter checks no PTX.
+"""Compile every kernel of a preset with no GPU: the interpreter checks no PTX.
 
-Takes a compute capability, such as 90.
+Takes a compute capability, such as 90, and the preset.
 Prints each kernel's name and the bytes of shared memory that it needs.
 """
 
@@ -37,12 +37,11 @@ def main():
 
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.run = compile_only
-    for preset in PRESETS.values():
-        config = preset.disenmamba
-        model, inputs = network(config), batch(config, 1)
-        results(GpuEngine(state(model), config, "cpu"), inputs)
-        folded = fold(dict(model.named_parameters()), config, torch)
-        autograd.encode(config, folded, model.embed(inputs[0]))[0].sum().backward()
+    config = PRESETS[sys.argv[2]].disenmamba
+    model, inputs = network(config), batch(config, 1)
+    results(GpuEngine(state(model), config, "cpu"), inputs)
+    folded = fold(dict(model.named_parameters()), config, torch)
+    autograd.encode(config, folded, model.embed(inputs[0]))[0].sum().backward()
 
 
 if __name__ == "__main__":

@@ -95,7 +95,17 @@ def test_kernels_train_as_the_reference(config, flows, monkeypatch):
 def test_in_the_interpreter():
     """Triton reads the setting when it is first imported, hence a process of its own."""
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "kernels"],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            __file__,
+            "-k",
+            "as_the",
+        ],
         env=os.environ | {"TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
@@ -104,12 +114,15 @@ def test_in_the_interpreter():
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
-@pytest.mark.parametrize(("capability", "shared_kib"), [(90, 227), (86, 99)], ids=["H100", "A10"])
-def test_both_presets_compile_and_fit(capability, shared_kib):
-    command = [sys.executable, "-m", "tests.disenmamba.compile_ahead", str(capability)]
+@pytest.mark.parametrize(
+    ("preset", "capability", "shared_kib"), [("default", 90, 227), ("paper", 86, 99)]
+)
+def test_the_kernels_compile_and_fit(preset, capability, shared_kib):
+    """Compiling is slow, so each preset meets one GPU: the larger one that with less memory."""
+    command = [sys.executable, "-m", "tests.disenmamba.compile_ahead", str(capability), preset]
     output = subprocess.check_output(command, cwd=ROOT, text=True)
     launches = [line.split() for line in output.splitlines()]
-    assert len({name for name, _ in launches}) == 11
+    assert len({name for name, _ in launches}) == 10
     assert max(int(shared) for _, shared in launches) <= shared_kib * 1024
 
 

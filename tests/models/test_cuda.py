@@ -3,12 +3,13 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from oddflow.models import engines
+from oddflow.models import engines, folder
 from oddflow.models.disenmamba.network import DisenMamba
 from oddflow.models.encoding import grid
 from oddflow.models.freeup.network import FreeUp
@@ -16,18 +17,24 @@ from oddflow.models.model import load
 from oddflow.models.neighbours.search import NEAREST, Neighbours
 from oddflow.models.presets import PRESETS
 from oddflow.models.results import Thresholds
+from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.metrics import Metrics
+from oddflow.service.worker.loader import Loader
 from oddflow.training.export import export
 from oddflow.training.sample import Sample
 from oddflow.training.train import Trainer, Watcher
 from tests.conftest import ROOT
 from tests.models.flows import NORMAL, SUSPECT, read
+from tests.service.processes import wait_until
 
 pytest.importorskip("triton")
 
 
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+
+
 def on_cuda(test):
-    skip = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-    return pytest.mark.gpu(skip(test))
+    return pytest.mark.gpu(needs_cuda(test))
 
 
 def check_neighbour_kernel(device):
@@ -65,6 +72,30 @@ def test_a_model_trained_on_a_gpu_judges_alike_on_both_devices(tmp_path):
         results = gpu.judge(heads.slice(0, count), Thresholds())
         np.testing.assert_allclose(results.scores, expected.scores[:count], rtol=0.01, atol=0.05)
         np.testing.assert_allclose(results.score, expected.score[:count], rtol=0.01, atol=0.1)
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_cuda])]
+)
+def test_a_worker_swaps_its_model_while_it_scores(device, tmp_path):
+    contents, heads, bus = folder.read(folder.STARTER)[1], read(SUSPECT), MemoryBus()
+    folder.write(tmp_path, contents)
+    loader = Loader(bus, Metrics(bus), tmp_path, device, onnx_on_cuda=False)
+
+    def scores():
+        with loader.device_lock:
+            loader.model.raw_scores.forget()
+            return loader.model.raw_scores(heads)
+
+    def has_swapped():
+        swapped = loader.model.card.id != first
+        np.testing.assert_allclose(scores(), expected, rtol=1e-2)
+        return swapped
+
+    first, expected = loader.model.card.id, scores()
+    with loader.running():
+        folder.write(tmp_path, replace(contents, trained_on={**contents.trained_on, "seed": 1}))
+        wait_until(has_swapped)
 
 
 @on_cuda

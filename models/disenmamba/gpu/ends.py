@@ -45,7 +45,7 @@ def embed_kernel(
             values = tl.load(tokens + (flow * s.tokens + at) * s.patch + place, valid, 0)
             # The host cannot check tokens without waiting for the GPU.
             known = tl.minimum(tl.maximum(values.to(tl.int32), 0), TOKENS - 1)
-            x += tl.load(cells(embedding, 0, place * TOKENS + known, s, s.width))
+            x += tl.load(cells(embedding, 0, known + place * TOKENS, s, s.width))
     else:
         for tap in tl.static_range(EMBEDDING_TAPS):
             seen = _magnitudes(tokens, flow, at + (tap - EMBEDDING_TAPS // 2), s)
