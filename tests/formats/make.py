@@ -9,6 +9,7 @@ import shutil
 import sys
 import tempfile
 import time
+from contextlib import chdir
 from pathlib import Path
 
 import oddflow
@@ -62,8 +63,8 @@ def queued(out: Path, heads: Heads) -> None:
 
 def main(version: str) -> None:
     (out := Path(__file__).with_name(version)).mkdir()
-    with tempfile.TemporaryDirectory() as captures:
-        expected = use_a_service(out / "state", Path(captures))
+    with tempfile.TemporaryDirectory() as captures, chdir(out):  # so that no full path is stored
+        expected = use_a_service(Path("state"), Path(captures))
     for name in ("*lock", "token"):
         for path in (out / "state").glob(name):
             path.unlink()

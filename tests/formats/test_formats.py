@@ -58,6 +58,9 @@ def test_a_service_goes_on_with_its_model_baseline_thresholds_and_rules(stored, 
         assert http.get("/thresholds").json().items() >= expected["thresholds"].items()
         [rule] = http.get("/suppressions").json()["suppressions"]
         assert rule.items() >= expected["suppressions"]["suppressions"][0].items()
+        incident = http.get(f"/alerts/{expected['incident']['id']}").json()
+        for name in ("summary", "verdict", "flows", "first_seen", "alerted"):
+            assert incident[name] == expected["incident"][name]
         assert serve.terminate() == 0
         assert "WARNING" not in serve.log and "ERROR" not in serve.log
 
