@@ -113,7 +113,7 @@ def test_hunt_the_route_and_a_followed_folder_give_the_same_alerts(trained_model
         facts = [metadata[name] for name in ("summary", "occasion", "flows", "severity_score")]
         return event["timestamp"], event["alert"]["signature_id"], facts
 
-    assert {each.incident.detectors[0] for each in found.alerts} >= {"fan_out", "beacon"}
+    assert {each.detectors[0] for each in found.incidents if each.alerted} >= {"fan_out", "beacon"}
     assert list(map(gist, alerts_in(tmp_path / "state"))) == [
         gist(eve_event(a)) for a in found.alerts
     ]

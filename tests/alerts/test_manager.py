@@ -104,7 +104,8 @@ def test_rows_that_wait_for_their_tick_outlast_two_crashes(scene):
     scene.crash()
     scene.rest()
     assert [incident.flows for incident in scene.incidents()] == [600]
-    assert scene.said("flows") == ["600"]
+    # A crash may repeat a delivery.
+    assert set(zip(scene.said("flows"), scene.said("occasion"), strict=True)) == {("600", "new")}
 
 
 def test_alerts_go_on_with_damaged_profiles_and_notes(tmp_path, caplog):

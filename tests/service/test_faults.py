@@ -170,9 +170,11 @@ def test_a_killed_gateway_loses_no_batch(site):
 
     site.make_ready()
     assert site.monitored() == 50
-    for pair, flows in {2: 10, 3: 20, 4: 30}.items():
-        incidents = site.get("/alerts", ip=f"192.0.2.{pair}")["alerts"]
-        assert sum(incident["flows"] for incident in incidents) == flows
+
+    def flows_in_incidents(pair):
+        return sum(each["flows"] for each in site.get("/alerts", ip=f"192.0.2.{pair}")["alerts"])
+
+    eventually(lambda: list(map(flows_in_incidents, (2, 3, 4))) == [10, 20, 30])
 
 
 def test_what_redis_loses_while_the_gateway_is_down_is_counted(site):
