@@ -1,12 +1,16 @@
 """The detectors on generated records: python -m benchmarks.hosts [PART]... [--seed N].
 
 `detection` shows how small an attack is still found. It cannot show how many false alerts a real
-network gives: benchmarks/sites.py does. `speed` counts CPU time, and `flood` peak memory.
+network gives: benchmarks/sites.py does. `flood` shows peak memory, so it comes first.
 """
 
 import argparse
 import resource
+import subprocess
+import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -17,7 +21,7 @@ from oddflow.traffic.protocols import ICMP, ICMPV6, TCP, UDP
 from tests.behaviour.flows import DAY, HOUR, beats, evenly, flows, hunted, learn, observe
 
 SEED = 2027
-TRIALS = 2
+TRIALS = 3
 FLOOD_FLOWS, FLOOD_BATCH = 3_000_000, 100_000
 
 
@@ -112,7 +116,7 @@ def detection(seed):
 
 
 def speed(seed):
-    first, second = (office(seed, day, desktops=150) for day in (0, 1))
+    first, second = (office(seed, day, desktops=115) for day in (0, 1))
     knowledge = learn(first)
     for name, work, records in (
         ("Learning", observe, first),
@@ -124,6 +128,45 @@ def speed(seed):
             len(records) / t for t in (time.perf_counter() - started, time.process_time() - used)
         )
         print("{}: {:,.0f} flows a second, {:,.0f} a CPU second".format(name, *rates))
+    with tempfile.TemporaryDirectory() as folder:
+        monday, tuesday, model = (Path(folder, name) for name in ("1.log", "2.log", "model"))
+        _write_log(first, monday)
+        _write_log(second, tuesday)
+        for name, words in (
+            ("train", ["train", monday, "--out", model]),
+            ("hunt with that model", ["hunt", tuesday, "--model", model]),
+            ("hunt with no model", ["hunt", tuesday]),
+        ):
+            started = time.perf_counter()
+            subprocess.run(
+                [sys.executable, "-m", "oddflow", *words], check=True, capture_output=True
+            )
+            print(f"{name}, {len(second):,} log rows: {time.perf_counter() - started:.1f} s")
+
+
+def _write_log(records, path):
+    c = pl.col
+    columns = {
+        "ts": c("start_ns") / 1e9,
+        "uid": c("flow_id"),
+        "id.orig_h": c("src_ip"),
+        "id.orig_p": c("src_port"),
+        "id.resp_h": c("dest_ip"),
+        "id.resp_p": c("dest_port"),
+        "proto": c("proto").replace_strict({TCP: "tcp", UDP: "udp", ICMP: "icmp"}),
+        "service": c("app_proto"),
+        "duration": (c("end_ns") - c("start_ns")) / 1e9,
+        "conn_state": c("answered").replace_strict({True: "SF", False: "S0"}),
+        "orig_pkts": c("pkts_toserver"),
+        "orig_ip_bytes": c("bytes_toserver"),
+        "resp_pkts": c("pkts_toclient"),
+        "resp_ip_bytes": c("bytes_toclient"),
+    }
+    with path.open("wb") as log:
+        log.write("\t".join(["#separator \\x09\n#fields", *columns]).encode() + b"\n")
+        log.flush()
+        rows = records.select(**columns)
+        rows.write_csv(log, include_header=False, separator="\t", null_value="-", float_precision=6)
 
 
 def flood(seed):
