@@ -157,6 +157,7 @@ class CaptureReader:
                 starts = [(_start_ns(file, options) or 0, file) for file in files]
                 self._groups.append(sorted(starts, key=lambda pair: pair[0]))
         self.files = [file for group in self._groups for _, file in group]
+        self.paths = [file for file in self.files if isinstance(file, Path)]  # no uploads
 
     def __iter__(self) -> Iterator[Heads]:
         return self.read()

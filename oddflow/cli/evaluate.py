@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from oddflow.traffic.heads import Heads
 
 REPORT_FILE = "index.html"
-MOST_BASELINE_FLOWS = 50_000
+MAX_BASELINE_FLOWS = 50_000
 CAPTURE_OPTIONS = ("--normal", "--anomalous", "--training")
 CAPTURE_SUFFIX = re.compile(r"(?<=.)(\.(pcap|pcapng|cap))?(\.(gz|zst))?$", re.IGNORECASE)
 
@@ -91,13 +91,13 @@ def evaluate(
 
     baselines = None
     if training:
-        sample = Sample.draw(read_flows(trainers, "--training"), MOST_BASELINE_FLOWS)
+        sample = Sample.draw(read_flows(trainers, "--training"), MAX_BASELINE_FLOWS)
         baselines = Baselines.from_heads(sample.heads)
     panel = Panel(loaded, baselines)
     normal_scores = panel.score(read_flows(normals, "--normal"))
     classes = {
         name: panel.score(read_flows(CaptureReader([path], options), str(path)))
-        for name, path in class_names(anomalies.files).items()
+        for name, path in class_names(anomalies.paths).items()
     }
     evaluation = {"model": loaded.card.id} | compare(normal_scores, classes, panel.with_thresholds)
 
@@ -128,7 +128,7 @@ def refuse_overlap(readers: dict[str, "CaptureReader"]) -> None:
     """A careless glob can put one file on both sides, which would make every figure wrong."""
     roles: dict[Path, str] = {}
     for option, reader in readers.items():
-        for path in reader.files:
+        for path in reader.paths:
             if earlier := roles.get(path.resolve()):
                 places = option if earlier == option else f"{earlier} and in {option}"
                 raise CaptureError(f"{path} is given twice, in {places}")

@@ -27,7 +27,7 @@ MAX_NOTES = 100
 MIN_SNAP_BYTES = 512  # what the default model reads of a packet
 
 # Sees each batch of DECODED packets before the flow table does, and may set their `skip`.
-Sieve = Callable[[Bytes, Records], None]
+PacketFilter = Callable[[Bytes, Records], None]
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class FlowStream:
     options, a batch of heads may be empty: it is a chance to take the records that wait.
     """
 
-    def __init__(self, options: TrafficOptions, sieve: Sieve | None = None) -> None:
-        self._sieve = sieve
+    def __init__(self, options: TrafficOptions, packet_filter: PacketFilter | None = None) -> None:
+        self._packet_filter = packet_filter
         self._tzsp_ports = np.array(options.tzsp_ports, np.int64)
         self._parser = CaptureParser(options)
         self._table = FlowTable(options)
@@ -173,8 +173,8 @@ class FlowStream:
         packets = self._packets[: len(frames)]
         decode(data, frames, self._tzsp_ports, packets)
         count_cuts(packets, self.cuts)
-        if self._sieve:
-            self._sieve(data, packets)
+        if self._packet_filter:
+            self._packet_filter(data, packets)
         if self._deduplicator:
             self._deduplicator.mark(data, packets)
         yield from self._table.add(data, packets)
