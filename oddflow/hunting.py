@@ -21,7 +21,7 @@ from oddflow.traffic.heads import Heads
 from oddflow.traffic.options import TrafficOptions
 from oddflow.traffic.stream import Summary
 
-GATHERED_ROWS, BATCH_ROWS = 16_384, 200_000
+GATHERED_ROWS, BATCH_ROWS = 16_384, 350_000
 MAX_INCIDENTS = 20_000  # beyond it, the lowest that were not alerted go
 NO_HOME = (
     "Most flows have neither end in the home network, so traffic between your own hosts is not "

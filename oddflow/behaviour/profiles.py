@@ -34,6 +34,7 @@ CONTACTS = pl.Schema(
 )
 CONTACT_KEY = "client", "dest_ip", "domain", "service"
 PEER_SHARE = 0.1  # of the hosts, and two at least, must reach a peak for it to be usual for all
+MANY_PEERS = 32  # a host that does the same with so many is a poller or a server, if the only one
 MAX_HASHED_ROWS = 10_000  # Polars hashes a table anew for each batch, so a larger one is bisected
 _IDENTITIES = {"host", "client", "server", "peer", "network", "domain"}
 
@@ -73,6 +74,8 @@ class Profiles:
         self.contacts = self._usual = contacts.filter(c("served") | ~INBOUND)
         if shared_only:
             is_shared = c("host").n_unique().over("peer", "service") > 1
+            lasts = c("last_ns") - c("first_ns") > self.seconds * SECOND / 2
+            is_shared |= INTERNAL & lasts & (lasts.sum().over("host", "service") >= MANY_PEERS)
             self._usual = self.contacts.filter(is_shared)
         self._lookups: dict[Any, pl.Expr] = {}
         peers = self.contacts.group_by("host").agg(c("peer").filter(~INTERNAL).n_unique())
@@ -96,7 +99,8 @@ class Profiles:
         about_one_host = theirs in (("client",), ("host",), ("server",))
         contacts = self.contacts if about_one_host else self._usual
         if self.shared_only and theirs == ("direction", "service"):
-            contacts = self.contacts.filter(c("host").n_unique().over(theirs) > 1)
+            hosts, peers = (c(end).n_unique().over(theirs) for end in ("host", "peer"))
+            contacts = self.contacts.filter((hosts > 1) | (peers >= MANY_PEERS))
 
         def make() -> pl.Expr:
             keys = contacts.filter(where or True).select(key=hashed(theirs).unique())
@@ -190,8 +194,13 @@ class Profiles:
                 rank = max(2, math.ceil(PEER_SHARE * self.hosts))
             by_client = rows.group_by("client", scope=hashed(scope)).agg(c("peak").max())
             nth = pl.when(pl.len() >= rank).then(c("peak").top_k(rank).min())
-            table = by_client.group_by("scope").agg(nth).drop_nulls()
-            return _replaced(hashed(scope), table)
+            table = by_client.group_by("scope").agg(nth)
+            if self.shared_only:
+                by_peer = rows.group_by("peer", scope=hashed(scope)).agg(c("peak").max())
+                of_many = pl.when(pl.len() >= MANY_PEERS).then(c("peak").top_k(MANY_PEERS).min())
+                both = pl.concat([table, by_peer.group_by("scope").agg(of_many)])
+                table = both.group_by("scope").max()
+            return _replaced(hashed(scope), table.drop_nulls())
 
         peak = pl.max_horizontal(map(peak_in, measure.scopes))
         peak = pl.coalesce(peak, *map(peak_in, measure.fallbacks))

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from typing import Any
 
 from oddflow.behaviour.detection import Detection
@@ -61,6 +62,7 @@ class Lead:
             weakest = min(self.evidence.values(), key=lambda each: each.score).key
             del self.evidence[weakest]
             self._counted.pop(weakest, None)
+        vars(self).pop("first", None)
         self.active_ns = detection.row["time_ns"]
         self.ends_ns = max(self.ends_ns, window_ns + detection.detector.window.length_ns)
         for example in detection.row["examples"]:
@@ -88,7 +90,7 @@ class Lead:
             best.setdefault((detector_of(each).name, service_of(each)), each)
         return list(best.values())
 
-    @property
+    @cached_property
     def first(self) -> Evidence:
         return min(self.evidence.values(), key=_order)
 

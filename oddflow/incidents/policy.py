@@ -95,7 +95,8 @@ class Policy:
             for lead in story.leads
             if lead.score + story.bonus * (lead is top) >= self.threshold
         ]
-        heard = [lead for lead in strong if not self._is_muted(lead, now)]
+        muted = self.memory.muted
+        heard = [lead for lead in strong if not (muted and self._is_muted(lead, now))]
         if not strong:
             story.not_alerted = f"Its rank is below the threshold of {self.threshold:.1f}."
         elif not heard:

@@ -68,7 +68,7 @@ class Story:
     def repeats(self, lead: Lead) -> bool:
         """It says only that flows are odd which an alert has named already."""
         sent = (each.first for each in self.leads if each.sent and each.subject == lead.subject)
-        return any(_is_repeat(lead, evidence) for evidence in sent)
+        return is_generic(lead.first) and any(_is_repeat(lead, evidence) for evidence in sent)
 
     def tell(
         self, name_of: Callable[[str], str | None], about: Lead | None = None, **context: Any

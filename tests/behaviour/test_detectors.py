@@ -266,6 +266,15 @@ def test_with_no_model_the_input_is_its_own_baseline(name):
     assert firsts == {(HOST, ATTACKS[name][1]), (ADMIN, "relationship")}
 
 
+def test_with_no_model_a_poller_of_many_devices_is_no_lateral_movement():
+    devices = "10.1.0.1", np.arange(2000) % 40
+    polls = flows(evenly(2000, 4 * HOUR, 8 * HOUR), "10.0.0.44", devices, 502)
+    found = hunted(None, baseline(), polls).incidents
+    assert not any(
+        {"relationship", "beacon"} & set(i.detectors) for i in found if i.host == "10.0.0.44"
+    )
+
+
 def test_registered_domains_follow_the_public_suffix_list():
     expected = {
         "a.b.example.co.uk": "example.co.uk",
