@@ -7,7 +7,9 @@ folder is read as fast as its flows are scored, and its place moves on once they
 from __future__ import annotations
 
 import math
+import os
 import socket
+import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -53,6 +55,8 @@ STORE_SECONDS = 5.0
 RECORDS_SECONDS = 0.5
 # A tap that loses something says so this often at most.
 COMPLAINT_SECONDS = 60.0
+# A packet that is not read in time is lost, while all other work can wait.
+READER_NICENESS = -10
 
 
 def open_tap(
@@ -240,6 +244,9 @@ class _LiveTap(Tap):
             self._buffer.shed_attempts()
 
     def _read(self, stop: threading.Event) -> None:
+        if sys.platform == "linux":  # where each thread has its own priority
+            with suppress(PermissionError):
+                os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), READER_NICENESS)
         source, stream, records_due = self._source, self._stream, 0.0
         try:
             while not stop.is_set() and not source.ended:

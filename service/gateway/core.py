@@ -130,10 +130,12 @@ class Gateway:
         return Capture(self._backend, replace(self.traffic, **limits), alerts=alerts)
 
     def _wait_for_alerts(self) -> None:
-        scored_at = time.monotonic()
+        moved_at, waiting = time.monotonic(), math.inf
         while any((depths := self.bus.depths())[q] for q in (*MONITORED_QUEUES, Queue.MONITOR)):
-            if any(depths[queue] for queue in MONITORED_QUEUES) and self.bus.members():
-                scored_at = time.monotonic()
-            if time.monotonic() - scored_at > self.limits.outage_seconds:
+            is_scoring = any(depths[queue] for queue in MONITORED_QUEUES) and self.bus.members()
+            if is_scoring or depths[Queue.MONITOR] < waiting:
+                moved_at = time.monotonic()
+            waiting = depths[Queue.MONITOR]
+            if time.monotonic() - moved_at > self.limits.outage_seconds:
                 raise UnavailableError("stopped before the last alerts could be written")
             time.sleep(FLUSH_SECONDS / 10)
