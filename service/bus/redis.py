@@ -282,7 +282,7 @@ class _Server:
             ) from None
 
     def addresses(self) -> list[tuple[str, int]]:
-        nodes = self._client.get_nodes() if isinstance(self._client, redis.RedisCluster) else []
+        nodes: list[Any] = getattr(self._client, "get_nodes", list)()  # only a cluster has any
         known = {self._seed, *((node.host, node.port) for node in nodes)}
         return [] if "path" in self._options else sorted(known)
 
