@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from oddflow.addresses import HomeNet
 from oddflow.behaviour.activity import DYNAMIC_PORTS
-from oddflow.behaviour.baseline import SLOT_NS, Arrays, to_arrays
+from oddflow.behaviour.baseline import SLOT_NS
 from oddflow.behaviour.detection import detect_stored
 from oddflow.behaviour.detector import ALERTING_SCORE, Role
 from oddflow.behaviour.devices import Devices
@@ -91,13 +91,6 @@ def review(observed: Observed, confirmed: Sequence[Incident] = ()) -> Review:
         if story.rank >= ALERTING_SCORE
     ]
     return Review(kept, blatant, suspects, excludes)
-
-
-def for_training(
-    observed: Observed, confirmed: Sequence[Incident] = ()
-) -> tuple[Arrays, Callable[[NDArray[np.void]], NDArray[np.bool_]]]:
-    reviewed = review(observed, confirmed)
-    return to_arrays(reviewed.observed), reviewed.excludes
 
 
 def _flows_of(attack: Evidence | Incident, margin_ns: int) -> pl.Expr:
