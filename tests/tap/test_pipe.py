@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import contextmanager
+from itertools import count
 
 import pytest
 
@@ -51,10 +52,10 @@ def talks(ports, data=(b"request", b"reply")):
     return [ethernet(packet) for port in ports for packet in connection(port, data=data)]
 
 
-def flood(count, start=0.0):
+def flood(syns, start=0.0):
     """SYNs within a second, of which every other is answered."""
-    for number in range(count):
-        ends, at = (f"172.16.{number >> 8}.{number & 255}", SERVER), start + number / count
+    for number in range(syns):
+        ends, at = (f"172.16.{number >> 8}.{number & 255}", SERVER), start + number / syns
         yield at, ethernet(ip(*ends, tcp(60000, 80, "S")))
         if number % 2:
             yield at, ethernet(ip(*ends[::-1], tcp(80, 60000, "SA", seq=1, ack=1001)))
@@ -130,13 +131,20 @@ def test_a_stopping_tap_gives_up_on_a_flood_but_not_on_established_flows(piped, 
     assert tap.value("established_flows_shed_total") == tap.value("flows_open") == 0
 
 
-def test_established_flows_and_records_are_shed_last_and_counted(piped):
+def test_established_flows_and_records_are_shed_last_and_counted(piped, monkeypatch):
+    monkeypatch.setattr("oddflow.service.capture.tap.FLUSH_SECONDS", 0)
     with piped(MemoryBus(max_messages=0), buffer_mib=1) as tap:
-        for second in range(0, 60, 10):
-            ports = range(100 * second + 1, 100 * second + 1001)
-            tap.write((second, frame) for frame in talks(ports))
-        wait_until(lambda: tap.value("established_flows_shed_total"), 60)
-        wait_until(lambda: tap.value("records_dropped_total", reason="shed"), 60)
+        rounds = count()
+
+        def is_shedding():
+            """The sender holds a batch of any size, so no fixed input is sure to overflow."""
+            number = next(rounds)
+            ports = range(1000 * (number % 60) + 1, 1000 * (number % 60) + 1001)
+            tap.write((10 * number, frame) for frame in talks(ports))
+            shed = tap.value("records_dropped_total", reason="shed")
+            return shed and tap.value("established_flows_shed_total")
+
+        wait_until(is_shedding, 60)
         tap.close()
 
 
