@@ -16,7 +16,6 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from oddflow.behaviour.examples import flow_frame
 from oddflow.incidents.incident import Evidence, Incident
 from oddflow.models.results import DETECTORS, Results
 from oddflow.service.bus.memory import MemoryBus
@@ -27,6 +26,7 @@ from oddflow.service.monitor.options import AlertOptions
 from oddflow.service.monitor.outputs.options import OutputOptions
 from oddflow.service.monitor.search import Search
 from oddflow.service.monitor.store import MAX_INCIDENTS, Changes, IncidentStore
+from oddflow.traffic.frames import from_flows
 from oddflow.traffic.heads import FLOW, Heads
 
 TAP_SECONDS, BATCH_SECONDS = 30, 0.5
@@ -120,8 +120,8 @@ def tap_batches(number: int, count: int) -> tuple[ScoredBatch, RecordBatch]:
         "bytes_toserver": sizes,
         "bytes_toclient": sizes,
     }
-    records = flow_frame(flows)
-    records = records.with_columns(time_ns="start_ns", **counts).cast(records.schema)
+    records = from_flows(flows)
+    records = records.with_columns(**counts).cast(records.schema)
     rows, name = np.zeros(0, np.intp), f"tap-{number}"
     return (
         ScoredBatch(name, "", Origin.TAP, 0.001, results, rows, Heads.empty()),

@@ -9,14 +9,13 @@ import numpy as np
 import orjson
 import polars as pl
 
-from oddflow.addresses import address_key
+from oddflow.subnets import key_bytes
 from oddflow.traffic.community_id import TUPLE, community_ids
 from oddflow.traffic.protocols import ICMP, ICMPV6, WITH_PORTS
 from oddflow.traffic.records import PROTOCOL_NAMES
 
 _PROTOCOLS = pl.Series(PROTOCOL_NAMES.tolist())
 _COUNTS = "pkts_toserver", "pkts_toclient", "bytes_toserver", "bytes_toclient"
-_KEY_BYTES = 17
 
 
 def flow_lines(records: pl.DataFrame) -> bytes:
@@ -66,9 +65,8 @@ def _community_ids(records: pl.DataFrame) -> pl.Series:
     tuples = np.zeros(len(records), TUPLE)
     for name in "src_ip", "dest_ip":
         texts = records[name].unique()
-        keys = np.frombuffer(b"".join(map(address_key, texts.to_list())), np.uint8)
         rows = records[name].cast(pl.Enum(texts)).to_physical().to_numpy()
-        keys = keys.reshape(-1, _KEY_BYTES)[rows]
+        keys = key_bytes(texts)[rows]
         tuples["ip_version"], tuples[name] = keys[:, 0], keys[:, 1:]
     for name in "src_port", "dest_port", "proto":
         tuples[name] = records[name].fill_null(0).to_numpy()

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oddflow.models.results import DETECTORS, Results
-from oddflow.traffic.heads import FLOW
+from oddflow.traffic.heads import FLOW, joined
 
 _NOTHING = Results(
     np.zeros(0, FLOW),
@@ -25,7 +25,7 @@ def concat_results(parts: Sequence[Results]) -> Results:
         return parts[0] if parts else _NOTHING
     starts = accumulate(map(len, parts), initial=0)
     return Results(
-        np.concatenate([part.flows for part in parts], dtype=FLOW),
+        joined([part.flows for part in parts]),
         np.concatenate([part.score for part in parts]),
         np.concatenate([part.scores for part in parts]),
         np.concatenate([part.anomalous for part in parts]),

@@ -18,7 +18,7 @@ from oddflow.behaviour.detectors import DETECTORS, WINDOWS
 from oddflow.behaviour.devices import Devices
 from oddflow.behaviour.pairs import PAIRS
 from oddflow.behaviour.profiles import CONTACT_KEY, CONTACTS, Observed, Profiles
-from oddflow.behaviour.tables import HOUR, MINUTE, SECOND
+from oddflow.behaviour.tables import HOUR, MINUTE, SECOND, best_rows, hashed
 from oddflow.behaviour.windows import Totals, Window, on_ticks
 from oddflow.errors import ModelError
 from oddflow.files import check_version
@@ -60,7 +60,7 @@ class Baseline:
     def add(self, records: pl.DataFrame) -> None:
         if len(records):
             self._waiting.append(records)
-        if sum(map(len, self._waiting)) >= max(BATCH_RECORDS, len(self._contacts) // 2):
+        if sum(map(len, self._waiting)) >= max(BATCH_RECORDS, len(self._contacts) // 4):
             self._merge()
 
     def forget_before(self, time_ns: int) -> None:
@@ -105,27 +105,31 @@ class Baseline:
             first_ns="start_ns",
             last_ns="end_ns",
         )
-        contacts = (
-            pl.concat([self._contacts, new.select(CONTACTS.names())])
-            .group_by(CONTACT_KEY)
+        new, key = new.select(CONTACTS.names()), hashed(CONTACT_KEY).alias("key")
+        again = self._contacts.select(key.is_in(new.select(key)["key"].implode())).to_series()
+        changed = (
+            pl.concat([self._contacts.filter(again), new])
+            .group_by(key)
             .agg(
-                c("server", "src_ip").last(),
+                c(*CONTACT_KEY, "server", "src_ip").last(),
                 c("lookup", "served", "background", "last_ns").max(),
                 c("first_ns").min(),
             )
         )
-        if len(contacts) > MAX_CONTACTS:
-            contacts = contacts.top_k(MAX_CONTACTS, by=["served", c("last_ns") - c("first_ns")])
-        self._contacts = contacts.select(CONTACTS.names())
+        contacts = pl.concat([self._contacts.filter(~again), changed.select(CONTACTS.names())])
+        worth = [c("served"), c("last_ns") - c("first_ns")]
+        self._contacts = best_rows(contacts, MAX_CONTACTS, worth).rechunk()
 
     def _add_totals(self, window: Window, found: pl.DataFrame, names: list[str]) -> None:
         slot = c("window_ns") // SLOT_NS
         found = found.select(*_OF_THE_FLOW, *names, "key", "height", slot=slot)
         rows = pl.concat([self._totals.get(window.name, found.clear()), found], how="diagonal")
         order = "last_ns" if window is PAIRS else ["height", "last_ns"]
-        rows = rows.sort(order, maintain_order=True).unique(["key", "slot"], keep="last")
-        limit = MAX_PAIRS if window is PAIRS else MAX_TOTALS
-        self._totals[window.name] = rows.top_k(limit, by="height") if len(rows) > limit else rows
+        # The rows are wide, so they are chosen by a few columns and copied once.
+        chosen = rows.select("key", "slot", "height", "last_ns").with_row_index("row")
+        chosen = chosen.sort(order, maintain_order=True).unique(["key", "slot"], keep="last")
+        chosen = best_rows(chosen, MAX_PAIRS if window is PAIRS else MAX_TOTALS, [c("height")])
+        self._totals[window.name] = rows[chosen["row"].sort()]
 
 
 _ALL_KINDS = frozenset(detector.kind for detector in DETECTORS)

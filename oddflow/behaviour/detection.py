@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import polars as pl
@@ -21,6 +21,7 @@ MIN_TOTAL = 2.0  # of the detections on one window; less is not worth an inciden
 # A window with many flows is reported again only when they have grown by a tenth. A strong one is
 # also reported while they come fast, and now and then.
 STRONG_TOTAL, MANY_FLOWS, REPORT_NS = 5.0, 32, 15 * MINUTE
+TICK_RECORDS = 1 << 18  # a tick with more is judged in parts, so that a flood takes little memory
 MAX_WINDOWS_A_TICK = 200  # of each kind. The strongest are reported.
 
 c = pl.col
@@ -51,7 +52,7 @@ class Detectors:
     ) -> list[Detection]:
         """In order of time. Flows that a suppression matches are counted apart, under its ID."""
         found: list[Detection] = []
-        for of_scores, rows in ((False, records), (True, scores)):
+        for of_scores, rows in (*((False, part) for part in _parts(records)), (True, scores)):
             if rows.is_empty():
                 continue
             rows = self.activity.of_scores(rows) if of_scores else self.activity.of_records(rows)
@@ -80,6 +81,15 @@ class Detectors:
         yield from _detections(
             detectors, found, activity[rows.explode()], rows.list.len(), profiles
         )
+
+
+def _parts(records: pl.DataFrame) -> list[pl.DataFrame]:
+    """The cuts are counted from each tick's start, so they do not depend on the batches."""
+    if len(records) <= TICK_RECORDS:
+        return [records]
+    place = pl.int_range(pl.len()).over("time_ns")
+    cuts = records.select(((place > 0) & (place % TICK_RECORDS == 0)).arg_true()).to_series()
+    return [records[start:stop] for start, stop in pairwise([0, *cuts, len(records)])]
 
 
 def _running(window: Window, profiles: Profiles) -> list[Detector]:

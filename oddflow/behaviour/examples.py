@@ -14,11 +14,10 @@ from oddflow.flow_json import flow_dicts
 from oddflow.models.results import DETECTORS, UNJUDGED, Reason, Results
 from oddflow.output import SCORE_DECIMALS
 from oddflow.records import complete
-from oddflow.traffic.names.protocols import APP_PROTOS
-from oddflow.traffic.records import address_texts
+from oddflow.rows import take_results
+from oddflow.traffic.frames import from_flows
 
 MAX_EXAMPLES = 8  # of one incident
-_COPIED = ("flow_id", "start_ns", "proto", "src_port", "dest_port", "answered", "midstream")
 _OF_A_RECORD = (
     "duration",
     "state",
@@ -30,43 +29,18 @@ _OF_A_RECORD = (
 c = pl.col
 
 
-def flow_frame(flows: Any) -> pl.DataFrame:
-    """FLOWs in the form of records, with no counts."""
-    rows = pl.DataFrame(
-        {
-            **{name: flows[name].copy() for name in _COPIED},
-            **{
-                end: pl.Series(address_texts(flows[end], flows["ip_version"]), dtype=pl.String)
-                for end in ("src_ip", "dest_ip")
-            },
-            "app_proto": pl.Series(APP_PROTOS, dtype=pl.String)[
-                flows["app_proto"].astype(np.uint32)
-            ],
-            "name": pl.Series(flows["name"].tolist(), dtype=pl.Binary).cast(pl.String),
-            "vlan": flows["vlan"][:, 0].copy(),
-            "inner_vlan": flows["vlan"][:, 1].copy(),
-            "tunnel_id": flows["tunnel_id"].copy(),
-        }
-    )
-    return complete(
-        rows.with_columns(
-            c("name").replace("", None),
-            c("vlan", "inner_vlan", "tunnel_id").replace(0, None),
-            end_ns="start_ns",
-            time_ns=c("start_ns") + TICK_NS,  # by when its head is whole
-        )
-    )
-
-
 def scored_flows(results: Results) -> pl.DataFrame:
     """Those that the model could judge."""
+    results = take_results(results, np.flatnonzero(results.anomalous != UNJUDGED))
+    if not len(results):
+        return pl.DataFrame()
     told = {row: each for row, each in results.reasons.items() if each}
 
     def of_reasons(text: Callable[[list[Reason]], str]) -> pl.Series:
         column = pl.repeat(None, len(results), dtype=pl.String, eager=True)
         return column.scatter(list(told), list(map(text, told.values()))) if told else column
 
-    rows = flow_frame(results.flows).with_columns(
+    rows = from_flows(results.flows).with_columns(
         *(
             pl.Series(name, np.ascontiguousarray(scores), pl.Float64)
             .round(SCORE_DECIMALS)
@@ -75,13 +49,14 @@ def scored_flows(results: Results) -> pl.DataFrame:
                 ("flow_score", *DETECTORS), (results.score, *results.scores.T), strict=True
             )
         ),
+        time_ns=c("start_ns") + TICK_NS,  # by when its head is whole
         window=results.flows["window"].copy(),
         anomalous=results.anomalous == 1,
         reasons=of_reasons(lambda reasons: orjson.dumps(reasons).decode()),
         reason=of_reasons(lambda reasons: reasons[0]["text"]),
         trait=of_reasons(_trait),
     )
-    return on_ticks(rows.filter(pl.Series(results.anomalous != UNJUDGED)))
+    return on_ticks(rows)
 
 
 def _trait(reasons: list[Reason]) -> str:

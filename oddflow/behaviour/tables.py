@@ -24,6 +24,13 @@ def hashed(key: Key) -> pl.Expr:
     return mixed
 
 
+def best_rows(rows: pl.DataFrame, limit: int, by: Sequence[pl.Expr]) -> pl.DataFrame:
+    """The highest by those values, in the order that they had."""
+    if len(rows) <= limit:
+        return rows
+    return rows[rows.select(pl.int_range(pl.len()).top_k_by(by, limit).sort()).to_series()]
+
+
 class Table:
     """Rows with a `key`, a `time_ns`, and `repeated`: whether the key came more than once.
 
@@ -46,7 +53,7 @@ class Table:
         if len(rows):
             kept = kept.filter(pl.col("time_ns") >= rows["time_ns"].min() - self._lifetime_ns)  # type: ignore[operator]
         if len(kept) > MAX_ROWS:
-            kept = kept.top_k(MAX_ROWS * 3 // 4, by=["repeated", "time_ns"]).sort("time_ns")
+            kept = best_rows(kept, MAX_ROWS * 3 // 4, [pl.col("repeated"), pl.col("time_ns")])
         self.rows = kept.rechunk()
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import polars as pl
 
 from oddflow.addresses import HomeNet
-from oddflow.behaviour.detection import Detection, Detectors
+from oddflow.behaviour.detection import TICK_RECORDS, Detection, Detectors
 from oddflow.behaviour.examples import scored_flows
 from oddflow.behaviour.profiles import Observed, Profiles
 from oddflow.behaviour.tables import HOUR
@@ -145,7 +145,9 @@ class Engine:
     def advance(self) -> Update:
         """Judges the ticks that are over. A call costs 50 ms or more, however little has come."""
         tick = self.now // TICK_NS * TICK_NS
-        records = _take(self._records, c("time_ns") != tick)
+        is_last = c("time_ns") == tick
+        in_whole_part = is_last.cum_sum() <= is_last.sum() // TICK_RECORDS * TICK_RECORDS
+        records = _take(self._records, ~is_last | in_whole_part)
         is_crowded = sum(map(len, self._scores)) > MAX_WAITING_SCORES
         return self._judge(records, _take(self._scores, is_crowded | (c("time_ns") < tick)), False)
 

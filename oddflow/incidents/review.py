@@ -16,13 +16,13 @@ from oddflow.behaviour.baseline import SLOT_NS
 from oddflow.behaviour.detection import detect_stored
 from oddflow.behaviour.detector import ALERTING_SCORE, Role
 from oddflow.behaviour.devices import Devices
-from oddflow.behaviour.examples import flow_frame
 from oddflow.behaviour.profiles import Observed, Profiles
 from oddflow.behaviour.tables import MINUTE
 from oddflow.incidents.incident import Evidence, Incident
 from oddflow.incidents.leads import evidence_of, nanoseconds
 from oddflow.incidents.replay import stories
 from oddflow.incidents.story import address_of
+from oddflow.traffic.frames import from_flows
 from oddflow.traffic.records import PROTOCOL_NAMES
 
 BLATANT_SCORE = 7.5
@@ -76,7 +76,7 @@ def review(observed: Observed, confirmed: Sequence[Incident] = ()) -> Review:
     kept = observed.where(~is_attack)
 
     def excludes(flows: NDArray[np.void]) -> NDArray[np.bool_]:
-        rows = flow_frame(flows).with_columns(
+        rows = from_flows(flows).with_columns(
             first_ns="start_ns",
             last_ns="start_ns",
             service=c("proto").cast(pl.UInt32) * 65536 + c("dest_port"),

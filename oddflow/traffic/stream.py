@@ -124,9 +124,9 @@ class FlowStream:
 
     def take_records(self) -> pl.DataFrame:
         """The records made since the last call, with `oddflow.records.SCHEMA`."""
-        from oddflow.traffic.totals_frame import to_frame  # scoring has no use for Polars
+        from oddflow.traffic.frames import from_totals  # scoring has no use for Polars
 
-        return to_frame(*self._table.take_records())
+        return from_totals(*self._table.take_records())
 
     def end_file(self, name: str = "") -> None:
         """Says that a file ends here, so that the next one is read even if this one is cut off."""

@@ -1,7 +1,9 @@
 """From detections to incidents and alerts, on packet time."""
 
 import numpy as np
+import pytest
 
+from oddflow.behaviour.detection import TICK_RECORDS
 from oddflow.hunting import HuntOptions, hunt
 from oddflow.incidents.engine import Alert, Digest, Engine
 from oddflow.incidents.eve import eve_event
@@ -36,7 +38,10 @@ def through(engine, *parts):
     return engine.flush()
 
 
-def test_how_the_input_is_cut_changes_nothing():
+@pytest.mark.parametrize("tick_records", [TICK_RECORDS, 8])
+def test_how_the_input_is_cut_changes_nothing(monkeypatch, tick_records):
+    for module in "behaviour.detection", "incidents.engine":
+        monkeypatch.setattr(f"oddflow.{module}.TICK_RECORDS", tick_records)
     beacon = tls(beats(np.random.default_rng(0), 50, 20, 0.2, NOON), WS[1], OUTSIDE, "c2.test")
     attacks = scan(WS[2], range(1, 400), seconds=200), tunnel(WS[3]), upload(WS[1], NOON + 600)
     records = together(work(WS[1], NOON, 1200), beacon, *attacks)

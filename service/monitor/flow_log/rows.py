@@ -8,25 +8,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
+import polars.selectors as cs
 
 from oddflow import records
-from oddflow.addresses import address_key
-from oddflow.models.results import DETECTORS, UNJUDGED, Results
+from oddflow.models.results import DETECTORS, UNJUDGED
 from oddflow.output import SCORE_DECIMALS
 from oddflow.rows import concat_results
 from oddflow.service.bus.messages import RecordBatch, ScoredBatch
-from oddflow.traffic.names.protocols import APP_PROTOS
-from oddflow.traffic.records import address_texts
+from oddflow.subnets import address_keys
+from oddflow.traffic.frames import from_flows
 
 FORMAT_VERSION = 1
 # A head is scored 3 s before its flow's first record is made, at the most.
 WAITED_JOINS = 2
 ENDS = ("src", "dest")
+_OF_A_HEAD = (
+    *("flow_id", "start_ns", "end_ns", "proto", "src_ip", "src_port", "dest_ip", "dest_port"),
+    *("app_proto", "name"),
+)
 _SCORES = {
     "score": pl.Float32(),
     "anomalous": pl.Boolean(),
@@ -51,34 +53,24 @@ def name_keys(names: pl.Series) -> pl.Series:
 
 
 def from_records(frame: pl.DataFrame) -> pl.DataFrame:
-    keys = {f"{end}_key": _mapped(frame[f"{end}_ip"], _address_keys) for end in ENDS}
+    keys = {f"{end}_key": _mapped(frame[f"{end}_ip"], address_keys) for end in ENDS}
     keys["name_key"] = _mapped(frame["name"], name_keys)
-    frame = frame.with_columns(pl.col("state").cast(pl.String), **keys)
+    frame = frame.with_columns(cs.enum().cast(pl.String), **keys)
     return frame.match_to_schema(SCHEMA, missing_columns="insert", extra_columns="ignore")
 
 
-def from_heads(flows: NDArray[Any], sensor: pl.Series) -> pl.DataFrame:
+def _scored_heads(batches: Sequence[ScoredBatch]) -> pl.DataFrame:
     """What heads say of their flows. These rows have no `part`, so any record replaces them."""
-    copied = ("flow_id", "start_ns", "proto", "src_port", "dest_port")
-    frame = pl.DataFrame({name: flows[name].copy() for name in copied}).with_columns(
-        end_ns="start_ns",
-        src_ip=pl.Series(address_texts(flows["src_ip"], flows["ip_version"])),
-        dest_ip=pl.Series(address_texts(flows["dest_ip"], flows["ip_version"])),
-        app_proto=pl.Series(APP_PROTOS, dtype=pl.String).gather(flows["app_proto"].copy()),
-        name=pl.Series(flows["name"].tolist()).cast(pl.String).replace("", None),
-    )
-    return from_records(records.complete(frame).with_columns(sensor=sensor))
-
-
-def scores_of(results: Results) -> pl.DataFrame:
-    """Those of each flow's head, with its `row` in `results`."""
+    results = concat_results([batch.results for batch in batches])
     scores = {"score": results.score, **dict(zip(DETECTORS, results.scores.T, strict=True))}
-    more = {"flow_id": results.flows["flow_id"].copy(), "anomalous": results.anomalous}
-    frame = pl.DataFrame(scores | more).with_row_index("row").filter(results.flows["window"] == 0)
-    return frame.with_columns(
-        pl.col(*scores).round(SCORE_DECIMALS).fill_nan(None),
-        anomalous=pl.when(pl.col("anomalous") != UNJUDGED).then(pl.col("anomalous") == 1),
+    judged = pl.Series(results.anomalous)
+    heads = from_flows(results.flows).select(
+        *_OF_A_HEAD,
+        *(pl.Series(*each).round(SCORE_DECIMALS).fill_nan(None) for each in scores.items()),
+        anomalous=pl.when(judged != UNJUDGED).then(judged == 1),
+        sensor=_sensors(batches, [len(batch.results) for batch in batches]),
     )
+    return heads.filter(results.flows["window"] == 0)
 
 
 def latest(rows: pl.DataFrame) -> pl.DataFrame:
@@ -105,9 +97,7 @@ def thinned(flows: pl.DataFrame, keep: int) -> pl.DataFrame:
 
 @dataclass
 class _Waiting:
-    results: Results
-    sensors: pl.Series
-    scores: pl.DataFrame  # those that have met no record yet
+    heads: pl.DataFrame  # those that have met no record yet
     joins_left: int = WAITED_JOINS
 
 
@@ -120,32 +110,26 @@ class Joiner:
     def join(
         self, scored: Sequence[ScoredBatch], recorded: Sequence[RecordBatch], last: bool
     ) -> pl.DataFrame:
-        if results := [batch.results for batch in scored]:
-            joined = concat_results(results)
-            sensors = _sensors(scored, list(map(len, results)))
-            self._waiting.append(_Waiting(joined, sensors, scores_of(joined)))
+        if scored:
+            self._waiting.append(_Waiting(_scored_heads(scored)))
         flows = SCHEMA.to_frame()
         if frames := [batch.records for batch in recorded]:
             sensors = _sensors(recorded, list(map(len, frames)))
             flows = from_records(pl.concat(frames, rechunk=True).with_columns(sensor=sensors))
-        scores = [waiting.scores for waiting in self._waiting]
+        scores = [waiting.heads for waiting in self._waiting]
         parts = [flows]
         for waiting in self._waiting:
-            waiting.scores = waiting.scores.join(flows.select("flow_id"), on="flow_id", how="anti")
+            waiting.heads = waiting.heads.join(flows.select("flow_id"), on="flow_id", how="anti")
             waiting.joins_left = -1 if last else waiting.joins_left - 1
-            if waiting.joins_left < 0 and len(alone := waiting.scores["row"].to_numpy()):
-                parts.append(from_heads(waiting.results.flows[alone], waiting.sensors[alone]))
-        self._waiting = [one for one in self._waiting if one.joins_left >= 0 and len(one.scores)]
+            if waiting.joins_left < 0 and len(waiting.heads):
+                parts.append(from_records(waiting.heads))
+        self._waiting = [one for one in self._waiting if one.joins_left >= 0 and len(one.heads)]
         return merged(pl.concat(parts), pl.concat(scores) if scores else None)
 
 
 def _sensors(batches: Sequence[ScoredBatch | RecordBatch], lengths: list[int]) -> pl.Series:
     names = pl.Series([batch.sensor or None for batch in batches], dtype=pl.String)
     return names.gather(np.repeat(np.arange(len(batches)), lengths))
-
-
-def _address_keys(addresses: pl.Series) -> pl.Series:
-    return pl.Series(list(map(address_key, addresses.to_list())), dtype=pl.Binary)
 
 
 def _mapped(column: pl.Series, convert: Callable[[pl.Series], pl.Series]) -> pl.Series:
