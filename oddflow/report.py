@@ -51,7 +51,7 @@ def report(found: Hunt, summary: Summary, inputs: Sequence[str], has_model: bool
 def _bars(incident: Incident) -> list[tuple[float, float]]:
     """Where each step of its timeline lies, and how high it is, both in percent."""
     steps = incident.timeline
-    by_bytes = incident.detectors[0] in ("upload", "long_connection")
+    by_bytes = incident.detectors[0] in ("upload", "download", "long_connection")
     values = [
         step.bytes_toserver + step.bytes_toclient if by_bytes else step.flows for step in steps
     ]

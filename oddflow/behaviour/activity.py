@@ -21,7 +21,7 @@ Beside a record's own columns, a row has:
     stray           a first failed try of a port at home, or of a dynamic one: a scan's to count
     gap, last_gap   seconds since the pair's previous flow began, and the gap before that
     call_gap, last_call_gap
-                    the same between calls: flows that come after a pause
+                    the same between calls: flows that come after a pause, and are no retry
 """
 
 from __future__ import annotations
@@ -89,7 +89,7 @@ class Activity:
         self._domains = Previous(["client", "domain"], ["time_ns"], HOUR)
         self._topics = Previous(["client", "topic"], ["time_ns"], HOUR)
         self._traits = Previous(["client", "app_proto", "trait"], ["known"], DAY, depth=4)
-        self._flows = Previous(PAIR, ["start_ns"], DAY, depth=2)
+        self._flows = Previous(PAIR, ["start_ns", "src_port"], DAY, depth=2)
         self._calls = Previous(PAIR, ["start_ns"], DAY, depth=2)
 
     def use(self, profiles: Profiles) -> None:
@@ -135,9 +135,12 @@ class Activity:
         )
         may_be_scanned = INTERNAL | (c("dest_port") >= DYNAMIC_PORTS)
         rows = rows.with_columns(stray=c("new_contact") & may_be_scanned & ~c("conversed"))
-        rows = _with_gaps(rows, self._flows, first, "gap")
-        is_call = first & (c("gap") > CALL_PAUSE_SECONDS).fill_null(True)
-        return _with_gaps(rows, self._calls, is_call, "call_gap")
+        earlier = self._flows(rows, first)
+        rows = _with_gaps(rows, earlier, "gap")
+        # A SYN that is sent again after some seconds is recorded as another flow.
+        is_retry = (c("proto") == TCP) & c("src_port").eq_missing(earlier["src_port_1"])
+        is_call = first & (c("gap") > CALL_PAUSE_SECONDS).fill_null(True) & ~is_retry
+        return _with_gaps(rows, self._calls(rows, is_call), "call_gap")
 
     def identify(self, flows: pl.DataFrame) -> pl.DataFrame:
         """The columns that a flow has on its own."""
@@ -203,8 +206,8 @@ def _is_new(previous: Previous, rows: pl.DataFrame, where: pl.Expr) -> pl.Expr:
     return where & previous(rows, where)["time_ns_1"].is_null()
 
 
-def _with_gaps(rows: pl.DataFrame, starts: Previous, where: pl.Expr, name: str) -> pl.DataFrame:
-    last, before_last = starts(rows, where).get_columns()
+def _with_gaps(rows: pl.DataFrame, earlier: pl.DataFrame, name: str) -> pl.DataFrame:
+    last, before_last = earlier["start_ns_1"], earlier["start_ns_2"]
     return rows.with_columns(
         ((rows["start_ns"] - last).abs() / SECOND).alias(name),
         ((last - before_last).abs() / SECOND).alias(f"last_{name}"),

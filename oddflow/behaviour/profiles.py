@@ -112,6 +112,12 @@ class Profiles:
         """The baseline saw this row's client neither call nor serve."""
         return ~self.knows("client") & ~self.knows(server="client", where="served")
 
+    def is_usual_contact(self) -> pl.Expr:
+        """The client used this service of this server. For one with a new address, anyone did."""
+        return self.knows("client", "server", "service", where="served") | (
+            self.is_stranger() & self.knows("server", "service", where="internal")
+        )
+
     def count(self, column: str, by: Sequence[str], where: str | None = None) -> pl.Expr:
         """How many values the column had, in contacts with this row's values in `by`."""
         contacts = self.contacts if by == ("direction",) else self._usual

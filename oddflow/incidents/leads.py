@@ -22,6 +22,7 @@ MAX_EVIDENCE = 24  # of one lead. The weakest goes first.
 HARMLESS_SCORE = 1.0
 MAJORITY = 0.5
 NOTABLE = 3.0  # a weaker lead is left out of the story
+FAINT = 1.0  # such evidence, like three regular intervals, makes a misleading title
 COUNTS = ("flows", "bytes_toserver", "bytes_toclient")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -139,7 +140,8 @@ _PLACES = {kind: place for place, kind in enumerate(BY_KIND)}
 def _order(evidence: Evidence) -> tuple[bool, float, int]:
     # "An odd flow" says less than "a beacon", unless the beacon is faint.
     score = min(evidence.score, NOTABLE) if is_generic(evidence) else evidence.score
-    return detector_of(evidence).role is Role.CONTEXT, -score, _PLACES[evidence.kind]
+    is_minor = detector_of(evidence).role is Role.CONTEXT or score < FAINT
+    return is_minor, -score, _PLACES[evidence.kind]
 
 
 def service_of(evidence: Evidence) -> str:

@@ -32,5 +32,6 @@ SIGNATURES = {
     "service_down": Signature(1_900_016, "service down", _HARMLESS),
     "internet_probing": Signature(1_900_017, "usual probing from the Internet", _HARMLESS),
     "start_up": Signature(1_900_018, "hosts starting up", _HARMLESS),
+    "download": Signature(1_900_019, "large internal download", "Attempted Information Leak"),
 }
 DIGEST = Signature(1_900_099, "digest of incidents past the daily ceiling", "Misc activity")

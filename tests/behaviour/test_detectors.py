@@ -35,6 +35,31 @@ STRANGERS = "64.0.0.0", RNG.integers(1 << 28, size=2000)
 ATTACKS = {
     "scan": (scan(HOST, range(1, 301)), "fan_out", "ws4 (10.0.1.4) scanned 300 TCP ports of"),
     "slow scan": (scan(HOST, range(1, 81), seconds=3000), "fan_out", "scanned 80 TCP ports"),
+    "block scan": (
+        scan(HOST, np.arange(200) // 10 + 1, dest=("10.0.7.0", np.arange(200) % 10)),
+        "fan_out",
+        "several ports of several hosts",
+    ),
+    "spraying": (
+        flows(evenly(120, 600, NOON), HOST, ("10.0.7.0", np.arange(120) % 40), 22),
+        "guessing",
+        "sessions with 40 hosts",
+    ),
+    "a server logs in to its client": (
+        flows([NOON], FILES, HOST, 445, app_proto="smb"),
+        "relationship",
+        "that host had never served anything",
+    ),
+    "a file server is emptied": (
+        flows([NOON], HOST, FILES, 445, app_proto="smb", seconds=50, bytes_toclient=5 * 10**9),
+        "download",
+        "fetched 5 GB over SMB",
+    ),
+    "a tunnel with short names": (
+        lookups(NOON + RNG.uniform(0, 300, 1500), HOST, [f"{n:x}.c2.test" for n in range(1500)]),
+        "dns_tunnel",
+        "ever new names below c2.test",
+    ),
     "sweep": (
         flows(evenly(254, 5, NOON), HOST, ("10.0.7.0", np.arange(254)), 8, ICMP, False),
         "fan_out",
@@ -130,6 +155,16 @@ ATTACKS = {
         "beacon",
         "100% unanswered",
     ),
+    "a timer behind SYNs that are sent again": (
+        together(
+            *(
+                flows(evenly(100, 8000, NOON + retry), HOST, OUTSIDE, 443, answered=False)
+                for retry in (0, 7, 15, 32)
+            )
+        ),
+        "beacon",
+        "beaconed about every 80 s",
+    ),
     "tunnel": (tunnel(HOST), "dns_tunnel", "150 lookups of ever new names below example.org"),
     "generated names": (
         lookups(NOON + RNG.uniform(0, 600, 60), HOST, GENERATED, dns_rcode=3),
@@ -201,6 +236,9 @@ HARMLESS = {
     "connections that were open at the start": lambda: [
         flows([NOON], host, OUTSIDE, 443, seconds=300, midstream=True) for host in WS[:2]
     ],
+    "a first ping": lambda: [flows(evenly(4, 90, NOON), HOST, OUTSIDE, 8, ICMP)],
+    "a first look at a clock": lambda: [flows([NOON], HOST, OUTSIDE, 123, UDP, app_proto="ntp")],
+    "a server calls its client back": lambda: [flows([NOON], FILES, HOST, 40_123)],
     "a traceroute": lambda: [scan(HOST, range(33434, 33500), dest=OUTSIDE, proto=UDP)],
 }
 
@@ -210,10 +248,12 @@ def test_a_harmless_change_gives_no_alert(name):
     assert not hunted(known(), *HARMLESS[name]()).alerts
 
 
+@pytest.mark.parametrize("masters", [["10.1.0.100"], ["10.1.0.100", "10.1.0.101"]])
 @pytest.mark.parametrize("port", [502, 4444])
-def test_on_a_plant_network_a_controller_that_calls_another_alerts(port):
+def test_on_a_plant_network_a_controller_that_calls_another_alerts(port, masters):
     units = [f"10.1.0.{number}" for number in range(1, 7)]
-    plant = learn(together(*(flows(evenly(80, 800), "10.1.0.100", unit, 502) for unit in units)))
+    polls = (flows(evenly(80, 800), master, unit, 502) for master in masters for unit in units)
+    plant = learn(together(*polls))
     [incident] = hunted(plant, flows([NOON], units[0], units[1], port)).incidents
     assert incident.alerted and "new_device" not in incident.detectors
 
@@ -231,6 +271,7 @@ def test_a_renumbered_poller_is_no_sweep(proto):
 def test_a_scan_of_all_ports_is_no_flood():
     [incident] = hunted(known(), scan(HOST, range(1, 65536, 3))).incidents
     assert incident.detectors[0] == "fan_out" and "rate" not in incident.detectors
+    assert "block_scan" not in {each.kind for each in incident.evidence}
 
 
 def test_a_service_that_is_down_is_one_low_incident():

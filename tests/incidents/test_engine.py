@@ -139,6 +139,11 @@ def test_the_week_of_a_verdict_counts_from_the_verdict():
     assert through(engine, upload(HOST, NOON + 16 * DAY)).alerts
 
 
+def test_a_few_regular_retries_do_not_title_an_incident():
+    [incident] = hunted(known(), flows(evenly(5, 4, NOON), HOST, OUTSIDE, 5353, UDP)).incidents
+    assert "beacon" in incident.detectors and "talked to" in incident.summary
+
+
 def test_an_incident_that_was_not_sent_says_why():
     [incident] = hunted(known(), tls([NOON], HOST, OUTSIDE, "new.test")).incidents
     assert incident.not_alerted == "Its rank is below the threshold of 6.0."

@@ -10,13 +10,15 @@ from oddflow.behaviour.windows import Window
 c = pl.col
 NXDOMAIN = 3
 ORDINARY_LABEL_BYTES = 8  # of a name, below its domain
+NEW_NAME_BYTES = 2  # however short a new name is, it carries something
 _HAS_DOMAIN = c("lookup") & c("domain").is_not_null() & ~c("background")
 
 # A tunnel needs a new name for each message, or caches would answer. Further questions in the same
 # flow are taken to be like the one whose name is known.
 _BELOW_DOMAIN = c("name").str.len_bytes().cast(pl.Int64) - c("domain").str.len_bytes()
 _MORE_QUESTIONS = (c("packets") - 3 * c("flows")).clip(0) * c("answered")
-_DATA = (_BELOW_DOMAIN - ORDINARY_LABEL_BYTES).clip(0) * (c("new_name") + _MORE_QUESTIONS)
+_EXCESS_BYTES = (_BELOW_DOMAIN - ORDINARY_LABEL_BYTES).clip(0)
+_DATA = _EXCESS_BYTES.clip(NEW_NAME_BYTES) * c("new_name") + _EXCESS_BYTES * _MORE_QUESTIONS
 _NAME_BYTES = Measure(c("name_bytes"), floor=200, scopes=[["domain"]])
 
 

@@ -1,11 +1,11 @@
-"""Password guessing: many short sessions with a service that asks for a login."""
+"""Password guessing: many short sessions with a service that asks for a login, or with many."""
 
 import polars as pl
 
 from oddflow.behaviour import wording
-from oddflow.behaviour.activity import PAIR
+from oddflow.behaviour.activity import INBOUND, PAIR
 from oddflow.behaviour.detector import Detector, Measure, Role, Row, excess
-from oddflow.behaviour.tables import MINUTE
+from oddflow.behaviour.tables import HOUR, MINUTE
 from oddflow.behaviour.windows import Window
 from oddflow.traffic.protocols import TCP
 
@@ -31,6 +31,7 @@ _IS_LOGIN = c("app_proto").is_in(list(LOGINS)).fill_null(False) | (
     (c("proto") == TCP) & c("dest_port").is_in([port for each in LOGINS.values() for port in each])
 )
 _IS_SHORT = c("bytes_toserver") + c("bytes_toclient") < MAX_LOGIN_BYTES
+_IS_ATTEMPT = _IS_LOGIN & _IS_SHORT & c("conversed")
 _SESSIONS = Measure(
     c("flows"), floor=4, scopes=[["host", "direction", "service"], ["direction", "service"]]
 )
@@ -54,11 +55,43 @@ GUESSING = Detector(
     kind="guessing",
     name="guessing",
     role=Role.BLATANT,
-    window=Window("logins", PAIR, 10 * MINUTE, lambda _: _IS_LOGIN & _IS_SHORT & c("conversed")),
+    window=Window("logins", PAIR, 10 * MINUTE, lambda _: _IS_ATTEMPT),
     measure=_SESSIONS,
     score=excess(_SESSIONS, factor=6),
     describe=_describe,
     next_step="Look for failed logins in the server's log, and for a success after them.",
     sign="beacon",  # both count a pair's repeated calls
     technique=("T1110", "Brute Force"),
+)
+
+_SERVERS = Measure(c("flows"), floor=4, scopes=[["client", "service"], ["direction", "service"]])
+
+
+def _describe_spraying(row: Row) -> tuple[str, str | None]:
+    text = (
+        f"may be spraying passwords: it opened short {wording.service(row)} sessions with "
+        f"{row['flows']:,} hosts in {wording.span(row)}"
+    )
+    return text, wording.usually(row, f"{row['usual']:,.0f} new ones in an hour")
+
+
+SPRAYING = Detector(
+    kind="spraying",
+    name="guessing",
+    role=Role.ATTACK,
+    window=Window(
+        "login_servers",
+        ["client", "service"],
+        HOUR,
+        lambda profiles: _IS_ATTEMPT & c("new_contact") & ~INBOUND & ~profiles.is_usual_contact(),
+        listed="dest_ip",
+    ),
+    measure=_SERVERS,
+    score=excess(_SERVERS, factor=6),
+    describe=_describe_spraying,
+    next_step="Look for failed logins from it on those hosts, and for a success among them.",
+    technique=("T1110.003", "Brute Force: Password Spraying"),
+    subject="client",
+    peer=None,
+    fields=("proto", "src_ip", "dest_port"),
 )

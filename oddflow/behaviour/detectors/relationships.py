@@ -15,6 +15,7 @@ from oddflow.behaviour.windows import Columns
 from oddflow.traffic.protocols import TCP
 
 c = pl.col
+SYSTEM_PORTS = 1024
 _CONVERSED = c("conversations") > 0
 _TRIED = _CONVERSED | (c("flows") >= 3)
 
@@ -24,22 +25,26 @@ def _is_renumbered(profiles: Profiles) -> pl.Expr:
     return (c("owner_heard_ns") <= c("first_ns")).fill_null(False) & profiles.is_polled()
 
 
-def _of_the_server(profiles: Profiles) -> Columns:
+def _of_the_ends(profiles: Profiles) -> Columns:
     return {
         "users": profiles.count("client", by=("server", "service"), where="served"),
         "only_a_client": profiles.knows(client="server")
         & ~profiles.knows("server", where="served"),
+        "only_a_server": profiles.knows(server="client", where="served")
+        & ~profiles.knows("client", where="served"),
         "owner_name": profiles.name_of("owner"),
     }
 
 
 def _first_use(profiles: Profiles) -> pl.Expr:
-    users, only_a_client, _ = _of_the_server(profiles).values()
+    users, only_a_client, only_a_server, _ = _of_the_ends(profiles).values()
     share = users / max(profiles.hosts - 1, 1)
+    # A server may call its client back, but on a port that the client has just picked.
+    may_be_expected = _knows_server(profiles) & ~(only_a_client & (c("dest_port") < SYSTEM_PORTS))
     strength = (
         pl.when(users > 0)  # the fewer hosts use it, the more it is theirs alone
-        .then(6.5 * (2 - 2 * share).clip(0, 1) / users.sqrt())
-        .when(_knows_server(profiles))
+        .then((6.5 / users.sqrt() + 2 * only_a_server) * (2 - 2 * share).clip(0, 1))
+        .when(may_be_expected)
         .then(3)
         .when(only_a_client)  # the more of it the baseline saw, the surer that is
         .then((4 + 3 * (1 + profiles.peers_of_server()).log10()).clip(0, 7))
@@ -69,6 +74,8 @@ def _knows_server(profiles: Profiles) -> pl.Expr:
 def _describe_first_use(row: Row) -> tuple[str, str | None]:
     verb = "used" if row["conversations"] else "tried"
     text = f"{verb} {wording.service(row)} for the first time on {wording.peer(row)}"
+    if row["only_a_server"]:
+        text += ", though it had only ever served"
     if row["owner"]:
         return text, f"only {row['owner_name'] or row['owner']} used that service there"
     if row["users"]:
@@ -84,7 +91,7 @@ FIRST_USE = Detector(
     role=Role.CHANGE,
     window=PAIRS,
     score=_first_use,
-    facts=_of_the_server,
+    facts=_of_the_ends,
     describe=_describe_first_use,
     next_step="Check who logged in on the server at that time, and whether they should have.",
     technique=("T1021", "Remote Services"),
@@ -131,7 +138,8 @@ def _new_service(profiles: Profiles) -> pl.Expr:
     with_peer = profiles.count("service", by=("host", "peer"))  # some take a new port each time
     is_new = ~profiles.knows("direction", "service") & ~(INTERNAL & _knows_server(profiles))
     strength = (4.5 - 1.2 * (2 + services).log10()) / (1 + with_peer)
-    return pl.when(_TRIED & is_new & (c("openings") > 0)).then(strength)
+    weight = pl.when(c("proto") == TCP).then(1).otherwise(0.5)  # such as a ping, a clock or a call
+    return pl.when(_TRIED & is_new & (c("openings") > 0)).then(strength * weight)
 
 
 NEW_SERVICE = Detector(

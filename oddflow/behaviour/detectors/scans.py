@@ -16,11 +16,7 @@ _DISCOVERY = "T1046", "Network Service Discovery"
 
 
 def _tries(profiles: Profiles) -> pl.Expr:
-    """A host's usual contacts are no tries. Nor are anyone's, for a host that has a new address."""
-    is_usual = profiles.knows("client", "server", "service", where="served") | (
-        profiles.is_stranger() & profiles.knows("server", "service", where="internal")
-    )
-    return c("new_contact") & ~c("background") & ~_TRACEROUTE & ~is_usual
+    return c("new_contact") & ~c("background") & ~_TRACEROUTE & ~profiles.is_usual_contact()
 
 
 def _hosts_tried(profiles: Profiles) -> pl.Expr:
@@ -97,4 +93,40 @@ SWEEP = Detector(
     subject="client",
     peer=None,
     fields=("proto", "src_ip", "dest_port"),
+)
+
+
+def _describe_block(row: Row) -> tuple[str, str | None]:
+    text = (
+        f"scanned several ports of several hosts, such as {row['dest_ip']}: {row['flows']:,} "
+        f"{wording.protocol(row)} tries in {wording.span(row)} were unanswered or refused"
+    )
+    return text, wording.usually(row, f"{row['usual']:,.0f} such tries in an hour")
+
+
+_TRIES = Measure(c("flows"), floor=5, scopes=[["client"], ["direction"]])
+_ENDS = {"port": c("dest_port"), "host": c("dest_ip").hash() % 2**32}
+# A block scan is spread too thinly for either count. Its highest and lowest of each end differ.
+_IS_SPREAD = pl.all_horizontal(c(f"high_{end}") != -c(f"low_{end}") for end in _ENDS)
+BLOCK_SCAN = Detector(
+    kind="block_scan",
+    name="fan_out",
+    role=Role.BLATANT,
+    window=Window(
+        "block_scans",
+        ["client", "proto"],
+        HOUR,
+        lambda profiles: INTERNAL & ~c("answered") & _tries(profiles),
+        maxima={f"high_{end}": value for end, value in _ENDS.items()}
+        | {f"low_{end}": -value.cast(pl.Int64) for end, value in _ENDS.items()},
+        listed="dest_ip",
+    ),
+    measure=_TRIES,
+    score=lambda profiles: pl.when(_IS_SPREAD).then(excess(_TRIES, factor=20)(profiles)),
+    describe=_describe_block,
+    next_step=SWEEP.next_step,
+    technique=_DISCOVERY,
+    subject="client",
+    peer=None,
+    fields=("proto", "src_ip"),
 )

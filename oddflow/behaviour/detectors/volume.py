@@ -1,8 +1,9 @@
-"""Uploads and long connections: far more sent than usual, or a connection that lasts far longer."""
+"""Volume: far more sent or fetched than usual, or a connection that lasts far longer."""
 
 import polars as pl
 
 from oddflow.behaviour import wording
+from oddflow.behaviour.activity import INTERNAL
 from oddflow.behaviour.detector import Detector, Measure, Role, Row, excess
 from oddflow.behaviour.pairs import PAIRS
 from oddflow.traffic.protocols import ICMP, ICMPV6
@@ -32,6 +33,31 @@ UPLOAD = Detector(
     describe=_describe_upload,
     next_step="Ask the host's user what was sent, and check who owns the other end.",
     technique=("T1048", "Exfiltration Over Alternative Protocol"),
+)
+
+_RECEIVED = Measure(c("received"), floor=2e7, scopes=_SCOPES)
+
+
+def _describe_download(row: Row) -> tuple[str, str | None]:
+    text = (
+        f"fetched {wording.size(row['received'])} over {wording.service(row)} "
+        f"from {wording.peer(row)}"
+    )
+    return text, wording.usually(row, f"{wording.size(row['usual'])} in a day")
+
+
+# Only at home is that someone's data. From the Internet it is a film or an update.
+DOWNLOAD = Detector(
+    kind="download",
+    name="download",
+    role=Role.CHANGE,
+    window=PAIRS,
+    measure=_RECEIVED,
+    score=lambda profiles: pl.when(INTERNAL).then(excess(_RECEIVED, 100)(profiles)),
+    describe=_describe_download,
+    next_step="Check on the server what was read, and whether files were changed.",
+    sign="upload",
+    technique=("T1039", "Data from Network Shared Drive"),
 )
 
 _LONGEST = Measure(

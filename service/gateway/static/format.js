@@ -17,6 +17,7 @@ const DETECTORS = {
   beacon: "Beacon",
   guessing: "Password guessing",
   upload: "Large upload",
+  download: "Download",
   long_connection: "Long connection",
   dns_tunnel: "DNS tunnel",
   dga: "Generated names",

@@ -25,7 +25,13 @@ import { scoreCell, scoreText } from "./score.js";
 import { action, badge, card, facts, list, note, stat } from "./widgets.js";
 
 const ATTACK = "https://attack.mitre.org/techniques";
-const SENDING = ["upload", "dns_tunnel", "long_connection"];
+const SENT = ["Bytes sent", "bytes_toserver"];
+const VOLUMES = {
+  upload: SENT,
+  dns_tunnel: SENT,
+  long_connection: SENT,
+  download: ["Bytes fetched", "bytes_toclient"],
+};
 const MIN_STEPS = 3;
 const NAMED_HOST = /(\S+) \((\S+)\)/g; // as in "laptop (10.0.0.5)"
 const ORIGINS = { tap: "The tap", file: "A file", upload: "An upload that was left unfinished" };
@@ -130,16 +136,13 @@ function alertNotes(scope, { not_alerted, suppressed_by, deliveries = [] }) {
 
 function pictures(scope, { evidence, timeline: steps }) {
   const beacon = evidence.find(({ detector }) => detector === "beacon");
-  const sends = evidence.some(({ detector }) => SENDING.includes(detector));
+  const [title, field] = evidence.map(({ detector }) => VOLUMES[detector]).find(Boolean) ?? [];
   const flows = steps.length >= MIN_STEPS && timeChart("Flows", steps, (step) => step.flows, count);
-  const sent =
-    sends &&
-    steps.length > 0 &&
-    timeChart("Bytes sent", steps, (step) => step.bytes_toserver, size);
-  const otherwise = !sent && flows;
+  const volume = title && steps.length > 0 && timeChart(title, steps, (step) => step[field], size);
+  const otherwise = !volume && flows;
   return h(
     ".card.padded.stack.pictures",
-    sent,
+    volume,
     beacon ? rhythm(scope, flowsOf(beacon), otherwise) : otherwise,
   );
 }
