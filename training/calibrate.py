@@ -23,8 +23,6 @@ from oddflow.training.sample import Sample
 FIELD_RESOLUTION = {"disenmamba": 0.5, "freeup": 0.05}
 RELATIVE_RESOLUTION = 0.05
 
-WEIGHTS = {"disenmamba": 2, "freeup": 1, "neighbours": 2}  # in the blend
-
 
 def calibrate(
     networks: Networks, sample: Sample, device: str, with_neighbours: bool = True
@@ -51,8 +49,7 @@ def _fit(scorer: RawScorer, preset: Preset, split: Split) -> Calibration:
     }
     if not np.isnan(normal[0, DETECTORS.index("neighbours")]):
         tails["neighbours"] = split.novelty_in(preset.grid_version)
-    total = sum(WEIGHTS[name] for name in tails)
-    return Calibration.fit(normal, tails, {name: WEIGHTS[name] / total for name in tails})
+    return Calibration.fit(normal, tails, dict.fromkeys(tails, 1 / len(tails)))
 
 
 def _resolution(preset: Preset, detector: str, held_out: Scores) -> float:
