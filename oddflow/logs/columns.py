@@ -29,6 +29,7 @@ _PROTOCOLS = {name.lower(): number for number, name in enumerate(PROTOCOL_NAMES)
 _PROTOCOLS |= dict.fromkeys(["icmp6", "icmpv6"], _PROTOCOLS["ipv6-icmp"])
 _UNIT_LIMITS, _TO_MICROS = np.array([1e11, 1e14, 1e17]), np.array([1e6, 1e3, 1, 1e-3])
 _TIME_LAYOUTS = [f"%Y-%m-%d{gap}%H:%M:%S%.f{zone}" for zone in ("%#z", "") for gap in "T "]
+_RFC_3339 = "%+"  # the commonest, which is parsed twice as fast
 _OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _IPV4 = rf"^(?:{_OCTET}\.){{3}}{_OCTET}$"
 
@@ -56,7 +57,7 @@ def _times(texts: pl.Series) -> pl.Series:
     to_micros = _TO_MICROS[np.searchsorted(_UNIT_LIMITS, numbers, "right")]
     with np.errstate(over="ignore"):
         micros = pl.Series(np.rint(numbers * to_micros)).cast(pl.Int64, strict=False)
-    for layout in _TIME_LAYOUTS:
+    for layout in _RFC_3339, *_TIME_LAYOUTS:
         if micros.null_count() > texts.null_count():
             dated = texts.str.to_datetime(layout, time_unit="us", strict=False, cache=False)
             micros = micros.fill_null(dated.to_physical())

@@ -1,7 +1,9 @@
 """Files of logs -> batches of flow records, in order of time."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 
 import polars as pl
@@ -10,14 +12,17 @@ from oddflow.captures import MAX_NOTES, OnDamage
 from oddflow.chunks import File, display_name, naming, read_chunks
 from oddflow.errors import CaptureError, LimitError
 from oddflow.logs.columns import DETAILS
+from oddflow.logs.json_lines import parse_json
+from oddflow.logs.lines import BadLines, Parsed, line_blocks
 from oddflow.logs.naming import Namer
-from oddflow.logs.parsing import BadLines, LogParser, line_blocks
 from oddflow.logs.sorting import Sorter
+from oddflow.logs.tables import TableParser
 from oddflow.records import SCHEMA, complete
 from oddflow.traffic.compression import Unpacker, unpack
 from oddflow.traffic.options import TrafficOptions
 
 READ_BYTES = 1 << 20
+JSON_THREADS = min(pl.thread_pool_size(), 4)
 
 
 class LogReader:
@@ -46,16 +51,18 @@ class LogReader:
         with closing(Sorter()) as flows, closing(Sorter()) as details:
             has_flow_log = False
             for file in self._files:
-                parser = LogParser(display_name(file), self.bad_lines)
-                for lines in line_blocks(self._pieces(file, stop)):
-                    for kind, rows in parser.parse(lines):
+                tables = TableParser()
+                for parsed in _parsed(line_blocks(self._pieces(file, stop)), tables):
+                    for lines in parsed.bad:
+                        self.bad_lines.add(display_name(file), lines)
+                    for kind, rows in parsed.rows:
                         if kind.gives_flows:
                             flows.add(_records(rows))
                         elif len(rows):
                             details.add(_details(rows))
                     self.flows = flows.rows
                     on_progress()
-                has_flow_log |= parser.has_flow_log
+                has_flow_log |= tables.has_flow_log
                 if stop and stop.is_set():
                     break
             else:
@@ -93,6 +100,20 @@ class LogReader:
         if self._on_damage is None:
             raise error
         self._on_damage(error)
+
+
+def _parsed(blocks: Iterator[pl.DataFrame], tables: TableParser) -> Iterator[Parsed]:
+    """JSON is slow to parse and needs no header, so several blocks of it are parsed at once."""
+    waiting: deque[Future[Parsed]] = deque()
+    with ThreadPoolExecutor(JSON_THREADS) as threads:
+        for lines in blocks:
+            is_json = lines["text"].str.starts_with("{")
+            if is_json.any():
+                waiting.append(threads.submit(parse_json, lines.filter(is_json)))
+            yield tables.parse(lines.filter(~is_json))
+            if len(waiting) > JSON_THREADS:
+                yield waiting.popleft().result()
+        yield from (each.result() for each in waiting)
 
 
 def _records(rows: pl.DataFrame) -> pl.DataFrame:

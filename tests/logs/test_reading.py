@@ -13,7 +13,7 @@ import zstandard
 from oddflow.errors import CaptureError
 from oddflow.flow_json import flow_dicts
 from oddflow.inputs import InputReader
-from oddflow.logs import naming, parsing, reader, sorting
+from oddflow.logs import naming, reader, sorting
 from oddflow.traffic.options import TrafficOptions
 from tests.logs.writing import (
     SERVER,
@@ -157,7 +157,7 @@ def test_logs_larger_than_memory_are_sorted_and_named_as_small_ones(monkeypatch)
     sizes = {"RUN_ROWS": 40, "PAGE_ROWS": 10, "BATCH_ROWS": 40}
     for name, size in sizes.items():
         monkeypatch.setattr(sorting, name, size)
-    monkeypatch.setattr(parsing, "BLOCK_CHARS", 4000)
+    monkeypatch.setattr("oddflow.logs.lines.BLOCK_CHARS", 4000)
     monkeypatch.setattr(naming, "MAX_DETAILS", 100)
     monkeypatch.setattr(naming, "MAX_ANSWERS", 80)
     monkeypatch.setattr(
