@@ -28,7 +28,7 @@ import httpx
 
 from tests.outputs.receivers import web_server
 from tests.packets import RAW, connection, ip, pcap, tcp
-from tests.service.processes import run_oddflow
+from tests.service.processes import run_oddflow, wait_until
 from tests.service.redis_server import RedisServer, reserved_port
 from tests.tap.wire import Samples
 
@@ -199,8 +199,7 @@ def crash(folder: Path, kills: int, pause: float, seed: int) -> bool:
         writer = threading.Thread(target=write_traffic, args=(captures / "1.pcap", stop, scanners))
         stack.callback(stop.set)
         writer.start()
-        while not posts and all(victims[name].alive for name in ("worker", "capture", "gateway")):
-            time.sleep(0.1)
+        wait_until(lambda: posts, SETTLE_SECONDS)
 
         killed: Counter[str] = Counter()
         started, posts_before = time.monotonic(), len(posts)

@@ -22,7 +22,7 @@ from oddflow.traffic.compression import Unpacker, unpack
 from oddflow.traffic.options import TrafficOptions
 
 READ_BYTES = 1 << 20
-JSON_THREADS = min(pl.thread_pool_size(), 4)
+MAX_JSON_THREADS = 4
 
 
 class LogReader:
@@ -105,13 +105,14 @@ class LogReader:
 def _parsed(blocks: Iterator[pl.DataFrame], tables: TableParser) -> Iterator[Parsed]:
     """JSON is slow to parse and needs no header, so several blocks of it are parsed at once."""
     waiting: deque[Future[Parsed]] = deque()
-    with ThreadPoolExecutor(JSON_THREADS) as threads:
+    at_once = min(pl.thread_pool_size(), MAX_JSON_THREADS)
+    with ThreadPoolExecutor(at_once) as threads:
         for lines in blocks:
             is_json = lines["text"].str.starts_with("{")
             if is_json.any():
                 waiting.append(threads.submit(parse_json, lines.filter(is_json)))
             yield tables.parse(lines.filter(~is_json))
-            if len(waiting) > JSON_THREADS:
+            if len(waiting) > at_once:
                 yield waiting.popleft().result()
         yield from (each.result() for each in waiting)
 
