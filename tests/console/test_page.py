@@ -8,7 +8,9 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
+from oddflow.service.bus.archive import Archive
 from oddflow.service.bus.memory import MemoryBus
+from oddflow.service.monitor.learning.training_set import Trial
 from tests.console.browser import (
     MARKUP,
     button,
@@ -61,6 +63,30 @@ def test_a_model_is_learned_retrained_activated_and_rolled_back(visit, state, tr
         expect(page.get_by_role("dialog")).to_be_hidden()
         expect(in_use).to_have_text(first)
         assert service.kept()[:2] == [first, second]
+
+
+def test_figures_of_an_earlier_rate_or_model_are_marked_old(visit, state, tmp_path, write_model):
+    given = write_model(tmp_path / "given", "given")
+    write_model(tmp_path / "candidate", "candidate")
+    some = {"flows": 9, "by_current": 2, "by_candidate": 1}
+    trial = Trial(
+        current=given, false_alarm_rate=0.001, unseen=some, confirmed=some, marked_normal=some
+    )
+    with learning_sidecar(state, tmp_path / "given") as service:
+        monitor = service.front.gateway.monitor
+        with monitor.control.changing() as registry:
+            registry.add_trained(Archive.read(tmp_path / "candidate"), trial, activate=False)
+        monitor.recent.add(replace(scored_from(heads_from([1090])), model=given))
+        with visit(service.front.url, "#model") as page:
+            expect(page.get_by_text("By the model in use")).to_be_visible()
+            service.front.http.put("/thresholds", json={"false_alarm_rate": 0.01})
+            expect(page.get_by_text("These figures are old")).to_be_visible()
+            link(page, "Live").click()
+            expect(column(page, "source")).to_have_count(1)
+            old = page.get_by_text("Old: scored by the model before this one")
+            expect(old).to_be_hidden()
+            service.runs(write_model(tmp_path / "given", "another"))
+            expect(old).to_be_visible()
 
 
 def test_flows_are_sorted_filtered_and_exported_as_text(visit, service):

@@ -7,7 +7,7 @@ import { openFlow } from "./flow.js";
 import { count } from "./format.js";
 import { tapScope } from "./links.js";
 import { poller } from "./poll.js";
-import { searchForm, timeBoxes } from "./search.js";
+import { searchForm, searching, timeBoxes } from "./search.js";
 import { flowTable } from "./table.js";
 import { action, empty, loading, note, searchBox, toast } from "./widgets.js";
 
@@ -58,15 +58,7 @@ export const flowsView = {
     ),
     h(".card.grow", search.form, table.element, search.pager),
   ),
-  start({ query }) {
-    search.restore(query);
-    table.show([], loading("Searching"));
-    updates.start();
-  },
-  stop() {
-    search.stop();
-    updates.stop();
-  },
+  ...searching(search, updates, () => table.show([], loading("Searching"))),
 };
 
 async function exportFlows() {

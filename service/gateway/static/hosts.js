@@ -6,7 +6,7 @@ import { count, dateTime, size } from "./format.js";
 import { hostLink, tapScope } from "./links.js";
 import { poller, shownIn } from "./poll.js";
 import { scoreCell } from "./score.js";
-import { searchForm } from "./search.js";
+import { searchForm, searching } from "./search.js";
 import { empty, loading, plainTable, searchBox, select } from "./widgets.js";
 
 const PAGE = 100;
@@ -59,14 +59,7 @@ const updates = poller(
 export const hostsView = {
   title: "Hosts",
   element: h(".view.full", h("h1", "Hosts"), h(".card.grow", search.form, list, search.pager)),
-  start({ query }) {
-    search.restore(query);
-    updates.start();
-  },
-  stop() {
-    search.stop();
-    updates.stop();
-  },
+  ...searching(search, updates),
 };
 
 function show({ hosts, total, ...about }) {

@@ -6,7 +6,7 @@ import { DETECTOR_OPTIONS } from "./format.js";
 import { incidentList, SEVERITIES } from "./incident-list.js";
 import { tapScope } from "./links.js";
 import { poller, shownIn } from "./poll.js";
-import { searchForm, timeBoxes } from "./search.js";
+import { searchForm, searching, timeBoxes } from "./search.js";
 import { empty, loading, searchBox, select } from "./widgets.js";
 
 const PAGE = 50;
@@ -56,14 +56,7 @@ const updates = poller(
 export const incidentsView = {
   title: "Incidents",
   element: h(".view.full", h("h1", "Incidents"), h(".card.grow", search.form, list, search.pager)),
-  start({ query }) {
-    search.restore(query);
-    updates.start();
-  },
-  stop() {
-    search.stop();
-    updates.stop();
-  },
+  ...searching(search, updates),
 };
 
 function show({ alerts, total }) {

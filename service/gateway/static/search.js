@@ -61,3 +61,16 @@ export function searchForm(pageSize, onChange, ...controls) {
     stop: () => clearTimeout(typing),
   };
 }
+
+/** The `start` and `stop` of a view whose `updates` follow a search form. */
+export const searching = (search, updates, onStart) => ({
+  start({ query }) {
+    search.restore(query);
+    onStart?.();
+    updates.start();
+  },
+  stop() {
+    search.stop();
+    updates.stop();
+  },
+});
