@@ -6,6 +6,7 @@ from oddflow.behaviour.activity import INBOUND, ONE_WAY_PACKETS, PAIR
 from oddflow.behaviour.periodicity import SUMS
 from oddflow.behaviour.tables import DAY, SECOND
 from oddflow.behaviour.windows import Window
+from oddflow.traffic.protocols import ICMP, ICMPV6
 
 c = pl.col
 # Probes from outside, and answers to packets that a stranger sent in a host's name, are no pair.
@@ -17,6 +18,9 @@ _IS_PAIR = (
     & (~c("midstream") | (c("pkts_toserver") >= ONE_WAY_PACKETS))
 )
 
+IS_PING = c("proto").is_in([ICMP, ICMPV6])
+PING_BYTES = 128  # an ordinary one has fewer
+_ECHOED = pl.min_horizontal("sent", "received")
 SECONDS_A_PACKET = 30  # a connection whose client sent more seldom mostly lay idle
 _SECONDS = c("conversed") * (c("end_ns") - c("start_ns")) // SECOND
 
@@ -30,6 +34,7 @@ PAIRS = Window(
         # Only a flow that was seen from its start tells who serves whom.
         "openings": ~c("midstream"),
         "conversations": c("conversed") & c("answered"),
+        "ping_data": IS_PING * (_ECHOED - PING_BYTES * c("packets")).clip(0),
         "exchanges": c("new_bursts"),
         **SUMS,
     },

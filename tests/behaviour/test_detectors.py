@@ -32,7 +32,15 @@ GENERATED = ["".join(RNG.choice(list("bcdfgkpqxz"), 12)) + ".com" for _ in range
 EIGHT = "203.0.113.0", RNG.integers(8, size=60)
 STRANGERS = "64.0.0.0", RNG.integers(1 << 28, size=2000)
 
+
+def pings(number, size):
+    counts = {"pkts_toserver": number, "pkts_toclient": number}
+    sizes = {"bytes_toserver": number * size, "bytes_toclient": number * size}
+    return flows([NOON], HOST, OUTSIDE, 8, ICMP, seconds=6 * HOUR, **counts, **sizes)
+
+
 ATTACKS = {
+    "data in pings": (pings(40_000, 1400), "upload", "sent 56 MB over ICMP"),
     "scan": (scan(HOST, range(1, 301)), "fan_out", "ws4 (10.0.1.4) scanned 300 TCP ports of"),
     "slow scan": (scan(HOST, range(1, 81), seconds=3000), "fan_out", "scanned 80 TCP ports"),
     "block scan": (
@@ -236,7 +244,7 @@ HARMLESS = {
     "connections that were open at the start": lambda: [
         flows([NOON], host, OUTSIDE, 443, seconds=300, midstream=True) for host in WS[:2]
     ],
-    "a first ping": lambda: [flows(evenly(4, 90, NOON), HOST, OUTSIDE, 8, ICMP)],
+    "a ping that was left running": lambda: [pings(100_000, 84)],
     "a first look at a clock": lambda: [flows([NOON], HOST, OUTSIDE, 123, UDP, app_proto="ntp")],
     "a server calls its client back": lambda: [flows([NOON], FILES, HOST, 40_123)],
     "a traceroute": lambda: [scan(HOST, range(33434, 33500), dest=OUTSIDE, proto=UDP)],

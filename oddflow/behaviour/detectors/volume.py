@@ -5,8 +5,7 @@ import polars as pl
 from oddflow.behaviour import wording
 from oddflow.behaviour.activity import INTERNAL
 from oddflow.behaviour.detector import Detector, Measure, Role, Row, excess
-from oddflow.behaviour.pairs import PAIRS
-from oddflow.traffic.protocols import ICMP, ICMPV6
+from oddflow.behaviour.pairs import IS_PING, PAIRS
 
 c = pl.col
 SESSION_BYTES_A_SECOND = 20_000
@@ -14,7 +13,8 @@ FLOOD_BYTES_A_SECOND = 1e6  # with no answer
 _SCOPES = [["peer", "service"], ["host", "direction", "service"], ["direction", "service"]]
 
 # What comes back counts against what is sent, so that a call or a download's ACKs are no upload.
-_SURPLUS = Measure(c("sent") - c("received"), floor=1e6, scopes=_SCOPES)
+# The echo of data in a ping does not.
+_SURPLUS = Measure(c("sent") - c("received") + c("ping_data"), floor=1e6, scopes=_SCOPES)
 _IS_FLOOD = (c("received") == 0) & (c("sent") / (c("longest") + 1) > FLOOD_BYTES_A_SECOND)
 
 
@@ -64,9 +64,7 @@ _LONGEST = Measure(
     c("longest_in_use"), floor=60, scopes=_SCOPES, fallbacks=[["host", "direction"], ["direction"]]
 )
 # A call or a download lasts because it carries much, and ping lasts by design.
-_IS_SESSION = (SESSION_BYTES_A_SECOND * c("longest") / (c("sent") + c("received"))).clip(0, 1) * (
-    ~c("proto").is_in([ICMP, ICMPV6])
-)
+_IS_SESSION = (SESSION_BYTES_A_SECOND * c("longest") / (c("sent") + c("received"))).clip(0, 1)
 
 
 def _describe_long(row: Row) -> tuple[str, str | None]:
@@ -83,7 +81,7 @@ LONG_CONNECTION = Detector(
     role=Role.CHANGE,
     window=PAIRS,
     measure=_LONGEST,
-    score=lambda profiles: excess(_LONGEST, factor=50)(profiles) * _IS_SESSION,
+    score=lambda profiles: excess(_LONGEST, factor=50)(profiles) * _IS_SESSION * ~IS_PING,
     describe=_describe_long,
     next_step="Find the program that holds the connection: a remote shell or a tunnel does this.",
     technique=("T1071", "Application Layer Protocol"),
