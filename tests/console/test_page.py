@@ -8,9 +8,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from oddflow.service.bus.archive import Archive
 from oddflow.service.bus.memory import MemoryBus
-from oddflow.service.monitor.learning.training_set import Trial
 from tests.console.browser import (
     MARKUP,
     button,
@@ -69,13 +67,9 @@ def test_figures_of_an_earlier_rate_or_model_are_marked_old(visit, state, tmp_pa
     given = write_model(tmp_path / "given", "given")
     write_model(tmp_path / "candidate", "candidate")
     some = {"flows": 9, "by_current": 2, "by_candidate": 1}
-    trial = Trial(
-        current=given, false_alarm_rate=0.001, unseen=some, confirmed=some, marked_normal=some
-    )
     with learning_sidecar(state, tmp_path / "given") as service:
+        service.keeps_candidate(tmp_path / "candidate", given, some)
         monitor = service.front.gateway.monitor
-        with monitor.control.changing() as registry:
-            registry.add_trained(Archive.read(tmp_path / "candidate"), trial, activate=False)
         monitor.recent.add(replace(scored_from(heads_from([1090])), model=given))
         with visit(service.front.url, "#model") as page:
             expect(page.get_by_text("By the model in use")).to_be_visible()

@@ -5,9 +5,11 @@ import threading
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from oddflow.service.bus.archive import Archive
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.metrics import Metrics
 from oddflow.service.monitor.learning.options import LearningOptions
+from oddflow.service.monitor.learning.training_set import Trial
 from oddflow.service.roles import working
 from oddflow.service.worker.loader import Loader
 from oddflow.service.worker.loop import ScoringWorker
@@ -81,6 +83,13 @@ class Sidecar:
     def kept(self):
         status = self.learning()
         return [(status[role] or {}).get("id") for role in ("current", "previous", "candidate")]
+
+    def keeps_candidate(self, folder, current, counts):
+        """As if it had been tried against `current`, with those counts on each set of flows."""
+        sets = dict.fromkeys(("unseen", "confirmed", "marked_normal"), counts)
+        trial = Trial(current=current, false_alarm_rate=0.001, **sets)
+        with self.front.gateway.monitor.control.changing() as registry:
+            registry.add_trained(Archive.read(folder), trial, activate=False)
 
     def post(self, path):
         return self.front.http.post(f"/model/{path}").status_code

@@ -8,14 +8,13 @@ import pytest
 
 from oddflow.behaviour.baseline import Baseline
 from oddflow.models import folder
-from oddflow.service.bus.archive import Archive
 from oddflow.service.bus.control import ControlReader, Quota
 from oddflow.service.bus.members import backlog_quota
 from oddflow.service.bus.memory import MemoryBus
 from oddflow.service.monitor.feedback import Feedback
 from oddflow.service.monitor.incidents import IncidentManager
 from oddflow.service.monitor.learning.training_job import PLAN, TRAINING_SET
-from oddflow.service.monitor.learning.training_set import TrainingSet, Trial
+from oddflow.service.monitor.learning.training_set import TrainingSet
 from oddflow.settings import SettingsError
 from tests.learning.sidecar import PATIENCE, sidecar
 from tests.learning.tap import confirmed, damage, flows_at, recorded
@@ -109,16 +108,12 @@ def test_a_trial_is_marked_stale_when_the_rate_or_the_model_changes(
     given = write_model(tmp_path / "given", "given")
     write_model(tmp_path / "candidate", "candidate")
     none = {"flows": 0, "by_current": 0, "by_candidate": 0}
-    trial = Trial(
-        current=given, false_alarm_rate=0.001, unseen=none, confirmed=none, marked_normal=none
-    )
     with sidecar(state, tmp_path / "given") as service:
 
         def stale():
             return service.learning()["candidate"]["trial"]["stale"]
 
-        with service.front.gateway.monitor.control.changing() as registry:
-            registry.add_trained(Archive.read(tmp_path / "candidate"), trial, activate=False)
+        service.keeps_candidate(tmp_path / "candidate", given, none)
         assert not stale()
         service.front.http.put("/thresholds", json={"false_alarm_rate": 0.01})
         assert stale() and service.learning()["drift"]["false_alarm_rate"] == 0.01
