@@ -64,7 +64,8 @@ _LONGEST = Measure(
     c("longest_in_use"), floor=60, scopes=_SCOPES, fallbacks=[["host", "direction"], ["direction"]]
 )
 # A call or a download lasts because it carries much, and ping lasts by design.
-_IS_SESSION = (SESSION_BYTES_A_SECOND * c("longest") / (c("sent") + c("received"))).clip(0, 1)
+_IS_LIGHT = (SESSION_BYTES_A_SECOND * c("longest") / (c("sent") + c("received"))).clip(0, 1)
+_IS_SESSION = _IS_LIGHT * ~IS_PING
 
 
 def _describe_long(row: Row) -> tuple[str, str | None]:
@@ -81,7 +82,7 @@ LONG_CONNECTION = Detector(
     role=Role.CHANGE,
     window=PAIRS,
     measure=_LONGEST,
-    score=lambda profiles: excess(_LONGEST, factor=50)(profiles) * _IS_SESSION * ~IS_PING,
+    score=lambda profiles: excess(_LONGEST, factor=50)(profiles) * _IS_SESSION,
     describe=_describe_long,
     next_step="Find the program that holds the connection: a remote shell or a tunnel does this.",
     technique=("T1071", "Application Layer Protocol"),
