@@ -7,7 +7,7 @@ been silent since.
 import re
 import subprocess
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from urllib.parse import quote
 
@@ -73,6 +73,15 @@ def page(visit, site):
         expect(region(page, "Taps")).to_contain_text("standard input")
         assert "t0ken" not in page.url
         yield page
+
+
+@contextmanager
+def frozen(site):
+    site.gate.clear()
+    try:
+        yield
+    finally:
+        site.gate.set()
 
 
 def test_hosts_are_ranked_and_described(site):
@@ -206,6 +215,20 @@ def test_an_incident_is_found_opened_marked_and_suppressed(page, site):
     expect(page.get_by_role("alert")).to_have_text("There is no incident with this ID.")
 
 
+def test_a_button_takes_a_click_or_says_that_it_cannot_while_the_gateway_is_slow(page, site):
+    [incident] = site.get("/alerts", ip=INTRUDER, port=4444)["alerts"]
+    page.goto(f"{site.url}/#/incidents/{incident['id']}")
+    download = button(page, "Download pcap")
+    expect(download).to_be_enabled()
+    with frozen(site):
+        for _ in range(2):
+            button(page, "Suppress…").click()
+            button(page, "Cancel").click()
+        download.click()
+        expect(download).to_be_disabled()
+    expect(download).to_be_enabled()
+
+
 def test_a_dropped_capture_has_incidents_first_and_explained_flows_behind_them(page, site):
     flows = site.http.post("/score", content=SUSPECT.read_bytes()).json()["flows"]
     link(page, "Capture").click()
@@ -246,9 +269,6 @@ def test_every_view_fits_a_phone(page, site):
 def test_a_silent_tap_and_a_frozen_gateway_are_shown(page, site):
     expect(page.locator(".state")).to_contain_text("No packets since")
     expect(region(page, "Taps")).to_contain_text("Silent")
-    site.gate.clear()
-    try:
-        expect(page.locator("#outage")).to_contain_text("does not answer", timeout=20_000)
-    finally:
-        site.gate.set()
+    with frozen(site):
+        expect(page.locator("#outage")).to_contain_text("does not answer")
     expect(page.locator("#outage")).to_be_hidden()

@@ -37,6 +37,10 @@ function actions(incident) {
     await page.refresh();
   }
 
+  async function suppress() {
+    if (await askSuppression(incident)) page.refresh();
+  }
+
   async function savePackets() {
     download(`incident-${incident.id}.pcap`, await (await request(`${path}/pcap`)).blob());
   }
@@ -49,7 +53,7 @@ function actions(incident) {
   return [
     toggle("Mark normal", "normal"),
     toggle("Confirm", "confirmed"),
-    action("button", "Suppress…", () => askSuppression(incident).then(page.refresh)),
+    action("button", "Suppress…", suppress),
     action("button", "Download pcap", savePackets, {
       disabled: noPackets,
       title: noPackets && "No packets are kept.",

@@ -72,16 +72,19 @@ export const toolbar = (oninput, ...controls) =>
     controls,
   );
 
-/** Does `work`, and tells the user if it fails. Meanwhile the control ignores more clicks. */
+/**
+ * Does `work`, and tells the user if it fails. Meanwhile the control is disabled, though not by
+ * `disabled`, which would take the focus from it.
+ */
 async function attempt(control, work) {
-  if (control.ariaBusy) return;
-  control.ariaBusy = "true";
+  if (control.ariaDisabled) return;
+  control.ariaDisabled = "true";
   try {
     await work();
   } catch (error) {
     toast(error.message, "bad");
   } finally {
-    control.ariaBusy = null;
+    control.ariaDisabled = null;
   }
 }
 
