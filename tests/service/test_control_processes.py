@@ -21,6 +21,7 @@ LEASE = 1.0
 BURST = 30_000  # flows
 RAW = {"false_alarm_rate": 0.001, "thresholds": {"score": 7}}
 # oddflow with short waits, and with a bug in learning for as long as the file $BUG exists.
+# Its workers keep their first guess of the networks' speed, so a burst is too much on any machine.
 HURRIED = f"""
 import os
 from oddflow.cli import main
@@ -29,6 +30,8 @@ bus.LEASE_SECONDS, state.LOCK_SECONDS = {LEASE}, float(os.environ.get("LOCK_SECO
 runtime.BUG_SECONDS, runtime.LASTING_BUG_SECONDS = 3, 1
 from oddflow.service.monitor.learning.baseline import BaselineStore
 BaselineStore.expire = lambda _: os.path.exists(os.environ.get("BUG", "")) and 1 / 0
+from oddflow.service.worker.pacing import Pace
+Pace.record = lambda *_: None
 main()
 """
 
