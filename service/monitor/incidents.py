@@ -176,8 +176,7 @@ class IncidentManager:
             for source in self._sources.values():
                 if source.heard_at is None:
                     continue
-                at_rest = flush or not 0 <= now - source.heard_at < QUIET_SECONDS
-                if at_rest or source.origin is Origin.UPLOAD:
+                if flush or not 0 <= now - source.heard_at < QUIET_SECONDS:
                     self._judge(source, flush=True)
                 elif source.engine.now // TICK_NS != source.tick:
                     self._judge(source, flush=False)

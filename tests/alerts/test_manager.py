@@ -59,6 +59,15 @@ def test_a_sweep_is_found_by_its_30th_host_and_each_alert_names_its_sensor(scene
     assert {e["src_ip"]: e["host"] for e in scene.sent()} == {"10.0.0.7": "cellar", HOST: "hall"}
 
 
+@pytest.mark.parametrize("origin", Origin)
+def test_a_commit_between_the_scores_and_the_records_of_a_scan_adds_no_alert(scene, origin):
+    for batch in batches_of(probes(), score=8, origin=origin, ended=True):
+        feed(scene.manager, [batch])
+    assert [event["alert"]["signature"] for event in scene.sent()] == [
+        "ODDFLOW scan or sweep (fan_out)"
+    ]
+
+
 @pytest.mark.parametrize("judged", [False, True])
 def test_after_a_crash_an_acked_scan_is_sent_once_and_counts_once(scene, judged):
     feed(scene.manager, batches := batches_of(probes()))
