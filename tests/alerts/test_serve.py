@@ -4,7 +4,7 @@ import os
 import stat
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -57,13 +57,10 @@ def disk(tmp_path):
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-@contextmanager
-def filled(disk):
-    with suppress(OSError), (ballast := disk / "ballast").open("wb", buffering=0) as file:
+def fill(disk):
+    with suppress(OSError), (disk / "ballast").open("ab", buffering=0) as file:
         while True:
             file.write(bytes(1 << 20))
-    yield
-    ballast.unlink()
 
 
 def test_alerts_outlast_an_outage_a_kill_and_a_full_disk(trained_model, program, disk, tmp_path):
@@ -91,13 +88,15 @@ def test_alerts_outlast_an_outage_a_kill_and_a_full_disk(trained_model, program,
         started() as serve,
     ):
         eventually(lambda: states() == {"sent"})
-        with filled(disk):
-            serve.scan("10.0.0.7")
-            serve.scan("10.0.0.8")
-            eventually(lambda: len(sources(logged())) == 2)
-            rule = serve.ask("POST", "/suppressions", dest_port=1)
-            verdict = serve.ask("PUT", f"/alerts/{before['id']}/verdict", verdict="normal")
-            assert (rule.status_code, verdict.status_code) == (507, 507)
+        fill(disk)
+        serve.scan("10.0.0.7")
+        serve.scan("10.0.0.8")
+        eventually(lambda: len(sources(logged())) == 2)
+        fill(disk)  # the service may have freed a page, by replacing a file
+        rule = serve.ask("POST", "/suppressions", dest_port=1)
+        verdict = serve.ask("PUT", f"/alerts/{before['id']}/verdict", verdict="normal")
+        assert (rule.status_code, verdict.status_code) == (507, 507)
+        (disk / "ballast").unlink()
         eventually(lambda: len(serve.alerted()) == 2 and states() == {"sent"})
         for events in (alerts_in(state), logged(), [body for *_, body in posts]):
             assert sources(events) == [HOST, "10.0.0.8"]
